@@ -1,0 +1,26 @@
+"""DBNet for MMDetection: find image regions from free-text phrases.
+
+Importing this package is cheap. ``dbnet_mm.plugin`` registers the components with mmdet.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dbnet_mm import mmcv_ops
+
+if TYPE_CHECKING:
+    from dbnet_mm.apis.index import PhraseIndex
+    from dbnet_mm.apis.inferencer import PhraseInferencer
+
+__version__ = "0.1.0"
+__all__ = ["PhraseIndex", "PhraseInferencer"]
+
+_HOMES = {"PhraseIndex": "dbnet_mm.apis.index", "PhraseInferencer": "dbnet_mm.apis.inferencer"}
+
+mmcv_ops.install()
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,67 @@
+"""Batched box geometry."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+
+class Boxes(NamedTuple):
+    """Each image's boxes, padded to one length."""
+
+    xyxy: Tensor  # (B, R, 4)
+    valid: Tensor  # (B, R), False for padding
+
+
+def pad_boxes(per_image: Sequence[Tensor]) -> Boxes:
+    """Pad to the longest list, and to at least one box so that reductions are defined."""
+    filler = per_image[0].new_zeros(1, 4)
+    xyxy = pad_sequence([*per_image, filler], batch_first=True)[:-1].float()
+    counts = torch.tensor([len(boxes) for boxes in per_image])
+    valid = torch.arange(xyxy.shape[1]) < counts[:, None]
+    return Boxes(xyxy, valid.to(xyxy.device, non_blocking=True))
+
+
+def take(values: Tensor, index: Tensor) -> Tensor:
+    """``values[b, index[b]]`` for each image b: (B, R, ...) and (B, K) give (B, K, ...)."""
+    return values[torch.arange(values.shape[0], device=index.device)[:, None], index]
+
+
+def clip_boxes(boxes: Tensor, sizes: Tensor) -> Tensor:
+    """Clip (B, R, 4) to images of ``sizes`` (B, 2), given as (width, height)."""
+    return boxes.clamp(min=0).minimum(sizes.repeat(1, 2)[:, None])
+
+
+def _areas(boxes: Tensor) -> Tensor:
+    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+
+
+def _intersections(first: Tensor, second: Tensor) -> Tensor:
+    # Contiguous coordinates let the CPU kernels vectorize.
+    a = first.movedim(-1, 0).contiguous()[..., :, None]
+    b = second.movedim(-1, 0).contiguous()[..., None, :]
+    width = (a[2].minimum(b[2]) - a[0].maximum(b[0])).clamp_(min=0)
+    height = (a[3].minimum(b[3]) - a[1].maximum(b[1])).clamp_(min=0)
+    return width * height
+
+
+def pairwise_iou(first: Tensor, second: Tensor) -> Tensor:
+    """(..., N, 4) and (..., M, 4) give (..., N, M). An empty box overlaps nothing."""
+    shared = _intersections(first, second)
+    union = _areas(first)[..., :, None] + _areas(second)[..., None, :] - shared
+    return shared / union.clamp_(min=1e-9)
+
+
+def pairwise_coverage(covers: Tensor, boxes: Tensor) -> Tensor:
+    """The share of each of M boxes that lies inside each of N covers: (..., N, M)."""
+    return _intersections(covers, boxes) / _areas(boxes)[..., None, :].clamp(min=1e-9)
+
+
+def nearest_boxes(targets: Tensor, candidates: Tensor) -> Tensor:
+    """For each target (B, G, 4), the index of the candidate (B, R, 4) that overlaps it most."""
+    # The distance decides only among candidates that do not overlap at all.
+    distance = torch.cdist(targets, candidates, p=1)
+    overlap = pairwise_iou(targets, candidates)
+    return torch.where(overlap > 0, overlap, -distance).argmax(-1)

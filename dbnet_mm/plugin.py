@@ -1,0 +1,20 @@
+"""Registers every component with mmdet: ``custom_imports = dict(imports=['dbnet_mm.plugin'])``."""
+
+from dbnet_mm import models
+from dbnet_mm.data import dataset, sampler, transforms
+from dbnet_mm.engine import checkpoints, feature_cache, loop, optimizer, schedule, validation
+from dbnet_mm.evaluation import metric
+
+__all__ = [
+    "checkpoints",
+    "dataset",
+    "feature_cache",
+    "loop",
+    "metric",
+    "models",
+    "optimizer",
+    "sampler",
+    "schedule",
+    "transforms",
+    "validation",
+]
