@@ -1,0 +1,184 @@
+"""One split of a table, as training or test samples."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from mmdet.registry import DATASETS, TRANSFORMS
+from mmengine.logging import print_log
+from torch.utils.data import Dataset
+
+from dbnet_mm.data.cache import open_table
+from dbnet_mm.data.images import ImageError, read_image
+from dbnet_mm.data.proposals import ProposalStore
+from dbnet_mm.data.queries import query_sets
+from dbnet_mm.data.region_store import RegionStore
+from dbnet_mm.errors import InputError
+
+_BLANK_SIDE = 32
+
+
+@DATASETS.register_module()
+class VisualGenomePhraseDataset(Dataset):
+    """Images with phrases and boxes, from Visual Genome or any other format that we read.
+
+    A training sample has the image's own phrases as ``text``, and boxes whose labels index them.
+    A test sample has its queries as ``text``, and what the metric needs as ``queries``.
+
+    Args:
+        data_root: a folder or an annotation file.
+        split: train, val, test or all. None means test, or val where there is no test split.
+        pipeline: transforms. The dataset decodes the image, in place of ``LoadImageFromFile``.
+        images: the image folder, if it is not beside the annotations.
+        split_file: a split file other than the one beside the annotations.
+        spelling: correct spelling with Enchant.
+        proposals: a folder of EdgeBox files or an mmdet proposal file.
+        max_proposals: how many of each image's best proposals to load.
+        test_mode: give test samples.
+        level: the highest query level to test.
+        shuffle_phrases: a control that asks each query with another phrase's text.
+        seed: for the split, where the source has none, and the query sets.
+        lazy_init: open nothing until it is needed.
+    """
+
+    def __init__(
+        self,
+        data_root: str,
+        split: str | None = "train",
+        pipeline: Sequence[dict | Callable] = (),
+        images: str | None = None,
+        split_file: str | None = None,
+        spelling: bool = False,
+        proposals: str | None = None,
+        max_proposals: int = 1000,
+        test_mode: bool = False,
+        level: int = 2,
+        shuffle_phrases: bool = False,
+        seed: int = 0,
+        lazy_init: bool = False,
+    ) -> None:
+        self._source = data_root, images, split_file, spelling, seed
+        self._proposal_path, self.max_proposals = proposals, max_proposals
+        self._split, self.test_mode, self.level, self.seed = split, test_mode, level, seed
+        self.shuffle_phrases = shuffle_phrases
+        self.pipeline = [
+            step if callable(step) else TRANSFORMS.build(step)
+            for step in pipeline
+            if callable(step) or "LoadImageFromFile" not in str(step["type"])
+        ]
+        self.stored_regions: RegionStore | None = None
+        self.metainfo: dict[str, Any] = {"classes": (), "palette": "random"}
+        self._ready = False
+        if not lazy_init:
+            self.full_init()
+
+    def full_init(self) -> None:
+        if self._ready:
+            return
+        table = self.table = open_table(*self._source)
+        self.split = self._split or table.default_test_split()
+        self.images = table.split_images(self.split)
+        readable = self.images[table.image_readable[self.images]]
+        if not self.test_mode:
+            self.images = readable
+        if not len(self.images):
+            raise InputError(f"{table.info['source']}: the {self.split} split has no images.")
+        self.proposals = None
+        if self._proposal_path is not None:
+            self.proposals = ProposalStore(Path(self._proposal_path).expanduser())
+            ids, paths = table.image_ids[readable].tolist(), table.image_paths.take(readable)
+            self.proposals.require(ids, paths)
+        self.metainfo.update(digest=table.info["digest"], split=self.split)
+        if self.test_mode:
+            self.queries = query_sets(table, self.images, self.level, self.seed)
+            if not self.queries.levels.any():
+                raise InputError(f"{table.info['source']}: the {self.split} split has no regions.")
+            self.metainfo.update(level=self.level, official_queries=self.queries.official)
+            if self.shuffle_phrases:
+                self._asked = np.unique(self.queries.phrases.values)
+                self._shuffled = np.random.default_rng(self.seed).permutation(self._asked)
+        self._ready = True
+
+    def __len__(self) -> int:
+        self.full_init()
+        return len(self.images)
+
+    def phrase_counts(self) -> np.ndarray:
+        """How often each phrase of the table occurs in this split."""
+        table = self.table
+        regions, _ = table.truths_of(self.images)
+        counts = np.bincount(table.region_phrases[regions], minlength=len(table.phrases))
+        return table.phrase_frequency * (counts > 0) if len(table.phrase_frequency) else counts
+
+    def load_image(self, index: int) -> np.ndarray:
+        """(H, W, 3) uint8 RGB."""
+        image = self.images[index]
+        return read_image(self.table.image_paths[image], bool(self.table.image_upright[image]))
+
+    def _load(self, index: int) -> dict[str, Any]:
+        image = self.images[index]
+        results: dict[str, Any] = {
+            "img_id": int(self.table.image_ids[image]),
+            "img_path": self.table.image_paths[image],
+            "img": np.zeros((_BLANK_SIDE, _BLANK_SIDE, 3), np.uint8),
+            "ori_shape": (_BLANK_SIDE, _BLANK_SIDE),
+        }
+        store = self.stored_regions
+        if store is not None and store.shapes[index].any():
+            shape = tuple(store.shapes[index].tolist())
+            return results | {"regions": store.get(index), "ori_shape": shape}
+        try:
+            pixels = cv2.cvtColor(self.load_image(index), cv2.COLOR_RGB2BGR)  # mmdet's order
+        except ImageError as error:
+            results["image_error"] = str(error)
+            pixels = results["img"]
+        results.update(img=pixels, img_shape=pixels.shape[:2], ori_shape=pixels.shape[:2])
+        if self.proposals is not None:
+            boxes = np.zeros((0, 4), np.float32)
+            if "image_error" not in results:
+                boxes = self.proposals.get(results["img_id"], results["img_path"])
+            results["proposals"] = boxes[: self.max_proposals]
+        return results
+
+    def _train_sample(self, index: int) -> dict[str, Any]:
+        for offset in range(len(self)):
+            position = (index + offset) % len(self)
+            results = self._load(position)
+            if "image_error" not in results:
+                break
+            print_log(f"Skipped {results['image_error']}", "current", logging.WARNING)
+        else:
+            raise InputError(f"No training image can be read any more: {results['image_error']}")
+        regions = self.table.regions_of(self.images[position])
+        height, width = results["ori_shape"]
+        boxes = self.table.boxes[regions].clip(0, [width, height] * 2).astype(np.float32)
+        inside = (boxes[:, 2:] > boxes[:, :2]).all(1)
+        phrases, labels = np.unique(self.table.region_phrases[regions][inside], return_inverse=True)
+        return results | {
+            "text": self.table.phrases.take(phrases),
+            "gt_bboxes": boxes[inside],
+            "gt_bboxes_labels": labels,
+            "gt_ignore_flags": self.table.region_crowd[regions][inside],
+        }
+
+    def _test_sample(self, index: int) -> dict[str, Any]:
+        phrases = self.queries.phrases[index]
+        if self.shuffle_phrases:
+            phrases = self._shuffled[np.searchsorted(self._asked, phrases)]
+        return self._load(index) | {
+            "text": self.table.phrases.take(phrases),
+            "queries": self.queries.of_image(index),
+        }
+
+    def __getitem__(self, key: int | tuple[int, int]) -> Any:
+        """``key`` is an index, or an index and a seed for augmentation."""
+        index, seed = key if isinstance(key, tuple) else (key, None)
+        index = range(len(self))[index]
+        results = self._test_sample(index) if self.test_mode else self._train_sample(index)
+        results["seed"] = seed
+        for step in self.pipeline:
+            results = step(results)
+        return results

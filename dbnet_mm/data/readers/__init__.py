@@ -1,0 +1,1 @@
+"""One reader a format. Each has ``read(path, finder) -> Annotations``."""
