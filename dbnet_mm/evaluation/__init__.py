@@ -1,0 +1,1 @@
+"""Localization and detection figures, by the rules of the DBNet authors' evaluator."""
