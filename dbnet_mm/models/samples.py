@@ -1,0 +1,64 @@
+"""Between mmdet's data samples and our batched tensors."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from dbnet_mm.errors import InputError
+from dbnet_mm.models.structures import PhraseBatch, Regions, Truths
+from dbnet_mm.ops.boxes import pad_boxes
+
+if TYPE_CHECKING:
+    from mmdet.structures import DetDataSample
+
+Samples = Sequence["DetDataSample"]
+
+
+def to_rgb(inputs: Sequence[Tensor]) -> list[Tensor]:
+    """mmdet's pipelines give (3, H, W) in BGR."""
+    return [torch.stack([image[2], image[1], image[0]], -1).permute(2, 0, 1) for image in inputs]
+
+
+def phrases_of(sample: "DetDataSample") -> list[str]:
+    """A list is taken as it is. A string is one phrase, or several with ``custom_entities``."""
+    text = sample.get("text")
+    if text is None:
+        raise InputError("DBNet needs phrases to look for: pass texts=...")
+    if not isinstance(text, str):
+        return list(text)
+    if not sample.get("custom_entities"):
+        return [text]
+    return [part.strip() for part in text.rstrip(" .").split(". ") if part.strip()]
+
+
+def proposals_of(samples: Samples) -> list[Tensor] | None:
+    return [s.proposals.bboxes for s in samples] if "proposals" in samples[0] else None
+
+
+def stored_regions_of(samples: Samples) -> Regions | None:
+    if not all("regions" in sample for sample in samples):
+        return None
+    boxes, valid = pad_boxes([sample.regions.bboxes for sample in samples])
+    return Regions(boxes, torch.stack([s.regions.features for s in samples]).float(), valid)
+
+
+def truths_of(samples: Samples, phrases: PhraseBatch) -> Truths:
+    """Annotated boxes, then crowds, in each image's own pixels."""
+    place = {text: index for index, text in enumerate(phrases.texts)}
+    boxes, indices, counts = [], [], []
+    for sample in samples:
+        parts = [sample.gt_instances]
+        if "ignored_instances" in sample:
+            parts.append(sample.ignored_instances)
+        boxes.append(torch.cat([part.bboxes for part in parts]))
+        lookup = torch.tensor([place[text] for text in phrases_of(sample)], dtype=torch.long)
+        lookup = lookup.to(boxes[0].device, non_blocking=True)
+        indices.append(lookup[torch.cat([part.labels for part in parts])])
+        counts.append(len(sample.gt_instances))
+    xyxy, valid = pad_boxes(boxes)
+    index = pad_sequence([*indices, indices[0].new_zeros(1)], batch_first=True)[:-1]
+    crowd = torch.arange(xyxy.shape[1]) >= torch.tensor(counts)[:, None]
+    return Truths(xyxy, valid, index, crowd.to(xyxy.device, non_blocking=True))
