@@ -1,0 +1,14 @@
+# Both towers stay frozen and each photo is encoded once, so a CPU can train the head.
+_base_ = "dbnet_owlvit_b32.py"
+
+train_cfg = dict(max_iters=800, val_interval=200)
+train_dataloader = dict(
+    batch_size=16,
+    num_workers=0,
+    dataset=dict(pipeline=[dict(type="LoadImageFromFile"), dict(type="PackPhraseInputs")]),
+)
+val_dataloader = dict(num_workers=0)
+model = dict(frozen=["region_pathway", "text_encoder"])
+custom_hooks = [dict(type="RegionCacheHook")]
+default_hooks = dict(checkpoint=dict(interval=400))
+auto_scale_lr = dict(base_batch_size=16)

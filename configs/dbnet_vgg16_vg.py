@@ -1,0 +1,61 @@
+# DBNet with VGG-16 on raw Visual Genome: the paper's three phases as one run.
+# It starts from ImageNet weights and learns its own proposals, so it needs no other download.
+_base_ = ["_base_/runtime.py", "_base_/data.py"]
+
+train_cfg = dict(max_iters=300_000, val_interval=50_000)
+train_dataloader = dict(batch_size=2, dataset=dict(spelling=True))
+val_dataloader = dict(dataset=dict(spelling=True))
+test_dataloader = dict(dataset=dict(spelling=True))
+
+model = dict(
+    type="DBNetDetector",
+    preprocessing=dict(type="ImagePreprocessor", short_side=600, long_side=1000, antialias=False),
+    region_pathway=dict(
+        type="ConvRegionPathway",
+        backbone=dict(type="VGGBackbone", pretrained="timm/vgg16.tv_in1k"),
+        rpn=dict(type="RegionProposalNetwork", train_proposals=1000, test_proposals=500),
+        pooling="max",
+    ),
+    text_encoder=dict(type="CharCNN", init_std=0.1),
+    head=dict(
+        type="DynamicClassifierHead",
+        with_bias=True,
+        init_std=0.001,
+        dropout=0.3,
+        regularizer=1e-8,
+        loss=dict(type="WeightedPairLoss"),
+    ),
+    train_cfg=dict(
+        assigner=dict(
+            type="RegionTextAssigner", pos_iou_thr=0.9, neg_iou_thr=0.1, similarity_thr=0.3
+        ),
+        sampler=dict(type="RegionTextSampler", num_top=100, num_random=50, num_outside=100),
+    ),
+    test_cfg=dict(nms_iou=0.3, score_thr=0.0, max_per_phrase=None),
+)
+
+optim_wrapper = dict(
+    type="OptimWrapper",
+    constructor="CompositeOptimizerConstructor",
+    optimizer=dict(
+        text=dict(prefix="", type="Adam", lr=1e-4, weight_decay=5e-4),  # and the RPN
+        slopes=dict(prefix="head.slopes", type="Adam", lr=1e-5),
+        visual=dict(
+            prefix="region_pathway.backbone", type="SGD", lr=1e-3, momentum=0.9, weight_decay=5e-4
+        ),
+    ),
+    clip_grad=dict(type="value", clip_value=10),
+)
+default_hooks = dict(
+    # 50,000, 150,000 and 100,000 steps.
+    schedule=dict(
+        phases=[
+            dict(until=1 / 6, freeze=["region_pathway.backbone"]),
+            dict(until=2 / 3),
+            dict(until=1.0, lr_scale=0.1),
+        ]
+    ),
+    checkpoint=dict(interval=5000),
+)
+find_unused_parameters = True  # the backbone rests in phase 1
+auto_scale_lr = dict(enable=False, base_batch_size=2)

@@ -1,0 +1,58 @@
+"""The whole job in miniature: make scenes, train, test on unseen ones, and draw."""
+
+from pathlib import Path
+
+from dbnet_mm.apis.config import load_config
+from dbnet_mm.apis.data_options import DataOptions
+from dbnet_mm.apis.detect import draw_detections
+from dbnet_mm.apis.drawing import contact_sheet, save_picture
+from dbnet_mm.apis.inferencer import PhraseInferencer
+from dbnet_mm.apis.testing import Outputs, run_test
+from dbnet_mm.apis.training import train
+from dbnet_mm.data.cache import open_table
+from dbnet_mm.data.images import read_image
+from dbnet_mm.data.scenes import write_scenes
+from dbnet_mm.engine.validation import MODEL_FOLDER
+from dbnet_mm.evaluation.scoring import Scores
+from dbnet_mm.evaluation.tables import format_scores, headline
+from dbnet_mm.files import atomic_folder, write_json
+
+_SCENES = {"train": 2000, "val": 100, "test": 200}
+_PICTURES = 8
+
+
+def _draw(work_dir: Path, scenes: Path) -> None:
+    table, inferencer = open_table(scenes), PhraseInferencer(work_dir / MODEL_FOLDER)
+    pictures = []
+    for number, image in enumerate(table.split_images("test")[:_PICTURES]):
+        pixels = read_image(table.image_paths[image])
+        phrases = table.phrases.take(table.region_phrases[table.regions_of(image)])
+        texts = phrases[number % 3 :: 3]  # one wording of each object
+        pictures.append(draw_detections(pixels, inferencer(pixels, texts, top_k=1)[0], side=320))
+        save_picture(pictures[-1], work_dir / "pictures" / f"{table.image_ids[image]}.png")
+    save_picture(contact_sheet(pictures), work_dir / "results.png")
+
+
+def demo(work_dir: Path, options: dict | None = None) -> Scores:
+    scenes = work_dir / "generated_scenes"
+    print(f"Generating {sum(_SCENES.values()):,} scenes in {scenes}", flush=True)
+    with atomic_folder(scenes) as draft:
+        write_scenes(draft, _SCENES)
+    data = DataOptions(str(scenes))
+    options = {"work_dir": str(work_dir), "log_level": "WARNING"} | (options or {})
+
+    print("Training a small DBNet", flush=True)
+    train(load_config("dbnet_demo", options), data)
+    model = work_dir / MODEL_FOLDER
+    scores = run_test(load_config("dbnet_demo", options), model, data, Outputs())
+    shuffle = {"test_dataloader.dataset.shuffle_phrases": True, "test_dataloader.dataset.level": 0}
+    shuffled = run_test(load_config("dbnet_demo", options | shuffle), model, data)
+    control = {"shuffled_phrases": {"localization": shuffled.localization}}
+    write_json(work_dir / "metrics.json", scores.as_json() | control)
+    _draw(work_dir, scenes)
+
+    recalls = (headline(s)["recall@0.5"] for s in (scores, shuffled))
+    print(f"On {_SCENES['test']} unseen scenes:\n{format_scores(scores)}")
+    print("Recall@1 at IoU 0.5 is {:.1%}; with the phrases shuffled it is {:.1%}.".format(*recalls))
+    print(f"See {work_dir / 'results.png'}. The model is in {model}.")
+    return scores

@@ -1,0 +1,85 @@
+"""Detection over files, with printed, drawn and JSON output."""
+
+import json
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from tqdm import tqdm
+
+from dbnet_mm.apis.drawing import Mark, draw_marks, save_picture
+from dbnet_mm.apis.inferencer import PhraseInferencer, Result
+from dbnet_mm.data.images import ImageError
+from dbnet_mm.files import atomic_file, refuse_overwrite
+from dbnet_mm.progress import printable, progress
+
+_MAX_DRAWN = 100
+
+
+def draw_detections(pixels: np.ndarray, result: Result, side: int | None = None) -> Image.Image:
+    """The best hundred detections, with a colour for each phrase."""
+    colours = {p: i for i, p in enumerate(dict.fromkeys(d["phrase"] for d in result["detections"]))}
+    best = sorted(result["detections"], key=lambda d: -d["score"])[:_MAX_DRAWN]
+    marks = [Mark(d["box"], f"{d['phrase']} {d['score']:.2f}", colours[d["phrase"]]) for d in best]
+    return draw_marks(pixels, marks, side)
+
+
+def format_box(box: Sequence[float]) -> str:
+    return "[{:.0f}, {:.0f}, {:.0f}, {:.0f}]".format(*box)
+
+
+def _describe(result: Result) -> str:
+    found = result["detections"]
+    lines = [f"{printable(str(result['image']))}: {len(found) or 'nothing'} found"]
+    lines += [
+        f"  {d['score']:.3f}  {format_box(d['box'])}  {printable(d['phrase'])}" for d in found
+    ]
+    return "\n".join(lines)
+
+
+def _picture_path(folder: Path, image: str, taken: set[Path]) -> Path:
+    """A name that no input and no other picture has."""
+    names = (f"{Path(image).stem[:200]}_detections{f'_{n}' * (n > 1)}.jpg" for n in count(1))
+    path = next(path for name in names if (path := (folder / name).resolve()) not in taken)
+    taken.add(path)
+    return path
+
+
+def detect(
+    inferencer: PhraseInferencer,
+    images: Sequence[Path],
+    texts: Sequence[str],
+    threshold: float | None = None,
+    top_k: int | None = None,
+    out_dir: Path | None = None,
+    json_file: Path | None = None,
+) -> int:
+    """Returns the number of images that could not be read."""
+    failures = 0
+    taken = {image.resolve() for image in images} if out_dir else set()
+    with ExitStack() as stack:
+        lines = None
+        if json_file:
+            folder = inferencer.stored.folder
+            refuse_overwrite(json_file, [*images, *(folder.iterdir() if folder else ())])
+            draft = stack.enter_context(atomic_file(json_file))
+            lines = stack.enter_context(draft.open("w", encoding="utf-8"))
+        outcomes = inferencer.stream(images, texts, threshold, top_k)
+        for outcome in progress(outcomes, "Detecting", len(images)):
+            if isinstance(outcome, ImageError):
+                failures += 1
+                tqdm.write(f"error: {printable(str(outcome))}", sys.stderr)
+                continue
+            result, pixels = outcome
+            if lines:
+                lines.write(json.dumps(result) + "\n")
+            if json_file != Path("/dev/stdout"):
+                tqdm.write(_describe(result))
+            if out_dir:
+                path = _picture_path(out_dir, str(result["image"]), taken)
+                save_picture(draw_detections(pixels, result), path)
+    return failures

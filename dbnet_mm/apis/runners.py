@@ -1,0 +1,74 @@
+"""Building the Runner, on one process or many."""
+
+import itertools
+import logging
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+from mmengine.config import Config
+from mmengine.dist import init_dist, is_distributed
+from mmengine.registry import RUNNERS
+from mmengine.runner import Runner
+
+from dbnet_mm import plugin  # noqa: F401
+from dbnet_mm.apis.prepare import unreadable_report
+from dbnet_mm.data.cache import describe
+from dbnet_mm.data.table import PhraseTable
+from dbnet_mm.engine.loop import detector_of
+from dbnet_mm.errors import import_modules
+
+_RUNS = itertools.count(1)
+
+
+def _is_for_users(record: logging.LogRecord) -> bool:
+    """mmengine warns about its own use of its file backends at every checkpoint."""
+    return not str(record.msg).startswith(('"FileClient"', '"HardDiskBackend"'))
+
+
+def join_ranks(cfg: Config, launcher: str) -> None:
+    """Start the process group. mmengine would do it too, but only on GPUs."""
+    cfg.launcher = launcher
+    if launcher == "none" or is_distributed():
+        return
+    if torch.cuda.is_available():
+        init_dist(launcher, **cfg.get("env_cfg", {}).get("dist_cfg", {}))
+        return
+    if launcher == "slurm":
+        for ours, theirs in (
+            ("RANK", "PROCID"),
+            ("WORLD_SIZE", "NTASKS"),
+            ("LOCAL_RANK", "LOCALID"),
+        ):
+            os.environ.setdefault(ours, os.environ[f"SLURM_{theirs}"])
+        os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+        os.environ.setdefault("MASTER_PORT", "29500")
+    torch.distributed.init_process_group("gloo")
+    cfg.model_wrapper_cfg = {
+        "type": "MMDistributedDataParallel",
+        "device_ids": None,
+        "broadcast_buffers": False,
+        "find_unused_parameters": cfg.get("find_unused_parameters", False),
+    }
+
+
+def make_runner(cfg: Config) -> Runner:
+    import_modules(cfg.get("custom_imports", {}).get("imports", []))
+    for name in ("train_dataloader", "val_dataloader", "test_dataloader"):
+        if loader := cfg.get(name):
+            # Loader workers compete with a model that runs on the CPU.
+            spare = len(os.sched_getaffinity(0)) // 2 if hasattr(os, "sched_getaffinity") else 0
+            loader.num_workers = min(loader.get("num_workers", 0), spare)
+            loader.persistent_workers = loader.get("persistent_workers") and loader.num_workers > 0
+    # mmengine shares loggers by name, and names runs by the second.
+    cfg.setdefault("experiment_name", f"{Path(cfg.work_dir).name}_{next(_RUNS)}")
+    runner = RUNNERS.build(cfg) if "runner_type" in cfg else Runner.from_cfg(cfg)
+    runner.logger.addFilter(_is_for_users)
+    return runner
+
+
+def log_data(runner: Runner, table: PhraseTable, images: np.ndarray) -> None:
+    if runner.rank == 0:
+        unreadable = unreadable_report(table, images, detector_of(runner).text_encoder)
+        runner.logger.info("\n".join(filter(None, ["Data", describe(table), unreadable])))

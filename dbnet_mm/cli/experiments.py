@@ -1,0 +1,183 @@
+"""Commands for annotated data: training, testing and what goes with them."""
+
+import argparse
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from dbnet_mm.cli import flags
+from dbnet_mm.errors import InputError, import_modules
+
+
+def _demo(parser: ArgumentParser) -> None:
+    """Train and test a small DBNet on generated scenes."""
+    parser.add_argument("--work-dir", type=Path, default="work_dirs/demo", metavar="DIR")
+    flags.add_options(parser)
+
+    def run(args: Namespace) -> None:
+        from dbnet_mm.apis.demo import demo
+
+        demo(args.work_dir, flags.options(args))
+
+    parser.set_defaults(run=run)
+
+
+def _prepare(parser: ArgumentParser) -> None:
+    """Build a dataset's cache and report on the data."""
+    flags.add_data(parser, "data")
+    parser.add_argument("--config", help="use this config's text settings")
+    flags.add_options(parser)
+
+    def run(args: Namespace) -> None:
+        from dbnet_mm.apis.prepare import prepare
+
+        print(prepare(flags.data_options(args), args.config, flags.options(args)))
+
+    parser.set_defaults(run=run)
+
+
+def _browse(parser: ArgumentParser) -> None:
+    """Draw training regions with their positive, ambiguous and negative phrases."""
+    flags.add_config(parser)
+    flags.add_data(parser)
+    parser.add_argument("--output-dir", type=Path, default="work_dirs/browse", metavar="DIR")
+    parser.add_argument("--show-num", type=flags.positive_int, default=20, metavar="N")
+
+    def run(args: Namespace) -> None:
+        from dbnet_mm.apis.browse import browse
+
+        paths = browse(flags.config(args), flags.data_options(args), args.output_dir, args.show_num)
+        print(f"Drew {len(paths)} pictures in {args.output_dir}")
+
+    parser.set_defaults(run=run)
+
+
+def _train(parser: ArgumentParser) -> None:
+    """Train a model, and write it to WORK_DIR/model."""
+    flags.add_config(parser)
+    flags.add_data(parser)
+    parser.add_argument("--val-data", metavar="SOURCE", help="a separate validation set")
+    parser.add_argument("--val-images", metavar="DIR", help="its image folder")
+    flags.add_proposals(parser)
+    flags.add_runner(parser)
+    parser.add_argument(
+        "--resume", nargs="?", const="auto", metavar="CHECKPOINT", help="default: the latest"
+    )
+    parser.add_argument("--amp", action="store_true", help="float16 on GPUs without bfloat16")
+    parser.add_argument("--auto-scale-lr", action="store_true", help="scale rates by batch size")
+
+    def run(args: Namespace) -> None:
+        from dbnet_mm.apis.training import train, use_float16_if_needed
+
+        cfg = flags.config(args)
+        if args.amp:
+            use_float16_if_needed(cfg)
+        if args.auto_scale_lr:
+            cfg.merge_from_dict({"auto_scale_lr.enable": True})
+        train(cfg, flags.data_options(args), args.resume, args.launcher)
+
+    parser.set_defaults(run=run)
+
+
+def _test(parser: ArgumentParser) -> None:
+    """Measure localization and detection."""
+    flags.add_config(parser)
+    parser.add_argument("checkpoint", help="a checkpoint, a model folder or an OWL-ViT")
+    flags.add_data(parser)
+    flags.add_proposals(parser)
+    flags.add_runner(parser)
+    parser.add_argument("--split", choices=flags.SPLITS, help="default: test, else val")
+    parser.add_argument("--level", type=int, choices=(0, 1, 2), help="the highest; default: 2")
+    parser.add_argument("--shuffle-phrases", action="store_true", help="a control: wrong phrases")
+    parser.add_argument("--json", metavar="FILE", help="write the figures")
+    parser.add_argument("--results", metavar="DIR", help="write the official level_N.txt files")
+    parser.add_argument("--out", metavar="FILE.pkl", help="write mmdet's pickle of predictions")
+    parser.add_argument("--show-dir", metavar="DIR", help="draw predictions with their truths")
+    parser.add_argument("--show", action="store_true", help="open those pictures in a viewer")
+    parser.add_argument("--wait-time", type=float, default=2, metavar="SECONDS")
+    parser.add_argument("--tta", action="store_true", help=argparse.SUPPRESS)
+
+    def run(args: Namespace) -> None:
+        if args.tta:
+            raise InputError("DBNet tests at one scale and has no --tta.")
+        if args.out and not args.out.endswith((".pkl", ".pickle")):
+            raise InputError("--out needs a .pkl file.")
+        from dbnet_mm.apis.testing import Outputs, run_test
+
+        cfg = flags.config(args)
+        asked = {"split": args.split, "level": args.level}
+        asked["shuffle_phrases"] = args.shuffle_phrases or None
+        cfg.test_dataloader.dataset.update({k: v for k, v in asked.items() if v is not None})
+        outputs = Outputs(
+            args.json, args.results, args.show_dir, args.show, args.wait_time, args.out
+        )
+        data = flags.data_options(args)
+        run_test(cfg, args.checkpoint, data, outputs, args.launcher, flags.options(args))
+
+    parser.set_defaults(run=run)
+
+
+def _evaluate(parser: ArgumentParser) -> None:
+    """Score a folder of level_N.txt result files."""
+    parser.add_argument("results", metavar="RESULTS_DIR")
+    parser.add_argument("--data", metavar="SOURCE", help="the data that the results were made on")
+    parser.add_argument("--split", choices=flags.SPLITS, help="default: test, else val")
+    parser.add_argument("--split-file", metavar="FILE")
+    parser.add_argument("--json", metavar="FILE", help="write the figures")
+    parser.add_argument("--plots", type=Path, metavar="DIR", help="write the curves")
+
+    def run(args: Namespace) -> None:
+        from dbnet_mm.apis.evaluate import evaluate
+        from dbnet_mm.evaluation.tables import format_scores
+
+        scores = evaluate(args.results, args.data, args.split, args.split_file, args.json)
+        print(format_scores(scores))
+        if args.plots:
+            from dbnet_mm.evaluation.plots import save_plots
+
+            save_plots(scores, args.plots)
+
+    parser.set_defaults(run=run)
+
+
+def _calibrate(parser: ArgumentParser) -> None:
+    """Choose a model's threshold on validation data."""
+    flags.add_model(parser)
+    flags.add_data(parser, required=True)
+    flags.add_proposals(parser)
+    parser.add_argument("--precision", type=float, help="such as 0.8; default: the best F1")
+    parser.add_argument("--split", choices=flags.SPLITS, help="default: val")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="write a new model folder")
+
+    def run(args: Namespace) -> None:
+        from dbnet_mm.apis.calibrate import calibrate
+
+        import_modules(args.imports)
+        data = flags.data_options(args)
+        calibration, folder = calibrate(args.model, data, args.precision, args.split, args.out)
+        print(f"{calibration}\nThe threshold and its plot are in {folder}.")
+
+    parser.set_defaults(run=run)
+
+
+def _convert(parser: ArgumentParser) -> None:
+    """Turn the DBNet authors' TensorFlow weights into a model folder."""
+    parser.add_argument("--visual", type=Path, required=True, metavar="Region_Feat_Net.npy")
+    parser.add_argument(
+        "--text", type=Path, metavar="Text_Feat_Net.npy", help="leave out for a VOC starting point"
+    )
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--config", help="default: the paper's model for that backbone")
+    flags.add_options(parser)
+
+    def run(args: Namespace) -> None:
+        from dbnet_mm.apis.convert import ReleasedFile, convert, default_config
+
+        visual = ReleasedFile(args.visual)
+        args.config = args.config or default_config(visual)
+        convert(flags.config(args), visual, args.text and ReleasedFile(args.text), args.out)
+        print(f"Wrote {args.out}" + ("" if args.text else ", with an untrained text pathway."))
+
+    parser.set_defaults(run=run)
+
+
+COMMANDS = (_demo, _prepare, _browse, _train, _test, _evaluate, _calibrate, _convert)

@@ -1,0 +1,114 @@
+"""Flags that several commands share."""
+
+import argparse
+from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING, Any
+
+from dbnet_mm.apis.data_options import DataOptions
+from dbnet_mm.errors import import_modules
+
+if TYPE_CHECKING:
+    from mmengine.config import Config
+
+    from dbnet_mm.apis.inferencer import PhraseInferencer
+
+SPLITS = ("train", "val", "test", "all")
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
+def add_data(parser: ArgumentParser, flag: str = "--data", **settings: Any) -> None:
+    parser.add_argument(
+        flag, metavar="SOURCE", help="a dataset folder or annotation file", **settings
+    )
+    parser.add_argument("--images", metavar="DIR", help="the image folder, if it is elsewhere")
+    parser.add_argument("--split-file", metavar="FILE", help="a split file other than SOURCE's own")
+    parser.add_argument(
+        "--spelling", action=argparse.BooleanOptionalAction, help="correct spelling with Enchant"
+    )
+
+
+def add_proposals(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--proposals", metavar="PATH", help="a folder of EdgeBox files or an mmdet proposal file"
+    )
+
+
+def data_options(args: Namespace) -> DataOptions:
+    optional = (getattr(args, name, None) for name in ("proposals", "val_data", "val_images"))
+    proposals, val_data, val_images = optional
+    return DataOptions(
+        args.data, args.images, args.split_file, proposals, args.spelling, val_data, val_images
+    )
+
+
+def add_options(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--cfg-options",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KEY=VALUE",
+        help="override config values, as in mmdet",
+    )
+
+
+def options(args: Namespace) -> dict[str, Any]:
+    if not args.cfg_options:
+        return {}
+    from dbnet_mm.apis.config import parse_options
+
+    return parse_options(args.cfg_options)
+
+
+def add_config(parser: ArgumentParser) -> None:
+    parser.add_argument("config", help="a config file, or the name of a shipped one")
+    add_options(parser)
+
+
+def add_runner(parser: ArgumentParser) -> None:
+    parser.add_argument("--work-dir", metavar="DIR", help="default: work_dirs/<config name>")
+    parser.add_argument("--launcher", choices=("none", "pytorch", "slurm", "mpi"), default="none")
+    parser.add_argument("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)
+
+
+def config(args: Namespace) -> "Config":
+    from dbnet_mm.apis.config import load_config
+
+    cfg = load_config(args.config, options(args))
+    cfg.work_dir = getattr(args, "work_dir", None) or cfg.work_dir
+    return cfg
+
+
+def add_model(parser: ArgumentParser, default: str = "google/owlvit-base-patch32") -> None:
+    parser.add_argument(
+        "--model", help=f"a model folder, a checkpoint or an OWL-ViT; default: {default}"
+    )
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module that registers the model's custom components",
+    )
+
+
+def add_device(parser: ArgumentParser) -> None:
+    parser.add_argument("--device", help="such as cpu or cuda:1; default: the GPU, if there is one")
+    parser.add_argument(
+        "--fp32", action="store_true", help="stay in float32 where bfloat16 would be faster"
+    )
+
+
+def inferencer(args: Namespace, default_model: str | None = None) -> "PhraseInferencer":
+    from dbnet_mm.apis.inferencer import PhraseInferencer
+
+    import_modules(args.imports)
+    return PhraseInferencer(
+        args.model or default_model, args.device, "fp32" if args.fp32 else "auto"
+    )

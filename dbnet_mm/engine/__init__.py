@@ -1,0 +1,1 @@
+"""What mmengine's Runner needs: the loop, the optimizer, the schedule, checkpoints and hooks."""
