@@ -1,7 +1,7 @@
 """Errors that the user can act on. The command line prints them without a traceback."""
 
 import importlib
-from types import ModuleType
+import importlib.util
 
 
 class InputError(ValueError):
@@ -12,15 +12,12 @@ class TrainingDiverged(FloatingPointError):
     """The loss or the weights stopped being finite."""
 
 
-def import_extra(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or say how to install it."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
+def require_extra(package: str, extra: str) -> None:
+    """Say how to install an optional dependency if it is missing."""
+    if importlib.util.find_spec(package) is None:
         raise InputError(
-            f"This needs the package {error.name!r}. In the dbnet_mm folder, run: "
-            f'pip install ".[{extra}]"'
-        ) from error
+            f'This needs the package {package}. In the dbnet_mm folder, run: pip install ".[{extra}]"'
+        )
 
 
 def import_modules(names: list[str] | str) -> None:

@@ -37,7 +37,7 @@ def calibrate(
         require_new_folder(out)
     with tempfile.TemporaryDirectory() as work_dir:
         cfg = load_config("dbnet_owlvit_b32", {"work_dir": work_dir, "log_level": "WARNING"})
-        del cfg["model"]  # only the config's data settings are wanted
+        cfg.model = {}  # only the config's data settings are wanted
         point_at_data(cfg, data)
         dataset = cfg.test_dataloader.dataset
         dataset.split = split or held_out_split(table_of(dataset), stored, preferred="val")

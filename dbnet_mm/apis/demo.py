@@ -28,7 +28,8 @@ def _draw(work_dir: Path, scenes: Path) -> None:
         pixels = read_image(table.image_paths[image])
         phrases = table.phrases.take(table.region_phrases[table.regions_of(image)])
         texts = phrases[number % 3 :: 3]  # one wording of each object
-        pictures.append(draw_detections(pixels, inferencer(pixels, texts, top_k=1)[0], side=320))
+        found = inferencer(pixels, texts, top_k=1)[0]["detections"]
+        pictures.append(draw_detections(pixels, found, side=320))
         save_picture(pictures[-1], work_dir / "pictures" / f"{table.image_ids[image]}.png")
     save_picture(contact_sheet(pictures), work_dir / "results.png")
 

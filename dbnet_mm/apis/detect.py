@@ -12,7 +12,7 @@ from PIL import Image
 from tqdm import tqdm
 
 from dbnet_mm.apis.drawing import Mark, draw_marks, save_picture
-from dbnet_mm.apis.inferencer import PhraseInferencer, Result
+from dbnet_mm.apis.inferencer import Detection, PhraseInferencer, Result
 from dbnet_mm.data.images import ImageError
 from dbnet_mm.files import atomic_file, refuse_overwrite
 from dbnet_mm.progress import printable, progress
@@ -20,10 +20,12 @@ from dbnet_mm.progress import printable, progress
 _MAX_DRAWN = 100
 
 
-def draw_detections(pixels: np.ndarray, result: Result, side: int | None = None) -> Image.Image:
+def draw_detections(
+    pixels: np.ndarray, found: Sequence[Detection], side: int | None = None
+) -> Image.Image:
     """The best hundred detections, with a colour for each phrase."""
-    colours = {p: i for i, p in enumerate(dict.fromkeys(d["phrase"] for d in result["detections"]))}
-    best = sorted(result["detections"], key=lambda d: -d["score"])[:_MAX_DRAWN]
+    colours = {phrase: i for i, phrase in enumerate(dict.fromkeys(d["phrase"] for d in found))}
+    best = sorted(found, key=lambda d: -d["score"])[:_MAX_DRAWN]
     marks = [Mark(d["box"], f"{d['phrase']} {d['score']:.2f}", colours[d["phrase"]]) for d in best]
     return draw_marks(pixels, marks, side)
 
@@ -32,13 +34,14 @@ def format_box(box: Sequence[float]) -> str:
     return "[{:.0f}, {:.0f}, {:.0f}, {:.0f}]".format(*box)
 
 
+def describe_detections(found: Sequence[Detection]) -> list[str]:
+    return [f"{d['score']:.3f}  {format_box(d['box'])}  {printable(d['phrase'])}" for d in found]
+
+
 def _describe(result: Result) -> str:
     found = result["detections"]
-    lines = [f"{printable(str(result['image']))}: {len(found) or 'nothing'} found"]
-    lines += [
-        f"  {d['score']:.3f}  {format_box(d['box'])}  {printable(d['phrase'])}" for d in found
-    ]
-    return "\n".join(lines)
+    title = f"{printable(str(result['image']))}: {len(found) or 'nothing'} found"
+    return "\n  ".join([title, *describe_detections(found)])
 
 
 def _picture_path(folder: Path, image: str, taken: set[Path]) -> Path:
@@ -81,5 +84,5 @@ def detect(
                 tqdm.write(_describe(result))
             if out_dir:
                 path = _picture_path(out_dir, str(result["image"]), taken)
-                save_picture(draw_detections(pixels, result), path)
+                save_picture(draw_detections(pixels, result["detections"]), path)
     return failures

@@ -1,7 +1,8 @@
 """Finding phrases in images, from Python."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import groupby, islice
 from typing import Any, TypedDict
 
@@ -16,7 +17,7 @@ from dbnet_mm.data.prefetch import prefetch
 from dbnet_mm.engine.model_folder import open_model
 from dbnet_mm.errors import InputError
 from dbnet_mm.files import PathLike
-from dbnet_mm.models.postprocess import select_boxes
+from dbnet_mm.models.postprocess import Selection, select_boxes
 from dbnet_mm.models.structures import Classifiers, Regions
 from dbnet_mm.ops.boxes import clip_boxes
 
@@ -40,6 +41,18 @@ class _Found(TypedDict):
 
 class Result(_Found, total=False):
     error: str  # only for an image that could not be read
+
+
+def as_detections(
+    regions: Regions, selections: Sequence[Selection], texts: Sequence[str]
+) -> list[list[Detection]]:
+    return [
+        [
+            {"phrase": texts[phrase], "box": list(boxes[region]), "score": score}
+            for phrase, region, score in zip(*(column.tolist() for column in found), strict=True)
+        ]
+        for boxes, found in zip(regions.boxes.tolist(), selections, strict=True)
+    ]
 
 
 def _device(name: str | None) -> torch.device:
@@ -119,22 +132,25 @@ class PhraseInferencer:
     def select(
         self,
         regions: Regions,
-        texts: Sequence[str],
+        classifiers: Classifiers,
         threshold: float | None = None,
         top_k: int | None = None,
-        classifiers: Classifiers | None = None,
-    ) -> list[list[Detection]]:
-        """Step 3 with NMS and the cut: the detections of each encoded image."""
-        classifiers = classifiers or self.encode_phrases(texts)
-        nms_iou, cut = self.model.test_cfg["nms_iou"], self._cut(threshold, top_k)
-        selections = select_boxes(regions, classifiers, nms_iou, cut, top_k)
-        return [
-            [
-                {"phrase": texts[phrase], "box": list(boxes[region]), "score": score}
-                for phrase, region, score in zip(*(c.tolist() for c in found), strict=True)
-            ]
-            for boxes, found in zip(regions.boxes.tolist(), selections, strict=True)
-        ]
+    ) -> list[Selection]:
+        """Step 3 with NMS and the cut: each image's phrase indices, region indices and scores."""
+        nms_iou = self.model.test_cfg["nms_iou"]
+        return select_boxes(regions, classifiers, nms_iou, self._cut(threshold, top_k), top_k)
+
+    def _results(
+        self,
+        batch: dict[int, np.ndarray],
+        boxes: list[np.ndarray] | None,
+        texts: Sequence[str],
+        select: Callable[[Regions], list[Selection]],
+    ) -> dict[int, list[Detection]]:
+        if not batch:
+            return {}
+        regions = self.encode_pixels(list(batch.values()), boxes and [boxes[i] for i in batch])
+        return dict(zip(batch, as_detections(regions, select(regions), texts), strict=True))
 
     def stream(
         self,
@@ -152,25 +168,16 @@ class PhraseInferencer:
         loaded = enumerate(prefetch(inputs.pixels_of, items, 2 * self.batch_size))
         for asked, run in groupby(loaded, key=lambda pair: phrases[pair[0]]):
             classifiers = self.encode_phrases(asked)
+            select = partial(self.select, classifiers=classifiers, threshold=threshold, top_k=top_k)
             while batch := dict(islice(run, self.batch_size)):  # noqa: B031
                 good = {i: p for i, p in batch.items() if not isinstance(p, ImageError)}
-                found = {}
-                if good:
-                    regions = self.encode_pixels(
-                        list(good.values()), given and [given[i] for i in good]
-                    )
-                    selected = self.select(regions, asked, threshold, top_k, classifiers)
-                    found = dict(zip(good, selected, strict=True))
+                found = self._results(good, given, asked, select)
                 for i, pixels in batch.items():
                     if isinstance(pixels, ImageError):
                         yield pixels
-                    else:
-                        height, width = pixels.shape[:2]
-                        name = inputs.name_of(items[i])
-                        yield (
-                            Result(image=name, width=width, height=height, detections=found[i]),
-                            pixels,
-                        )
+                        continue
+                    name, (height, width) = inputs.name_of(items[i]), pixels.shape[:2]
+                    yield Result(image=name, width=width, height=height, detections=found[i]), pixels
 
     def __call__(
         self,

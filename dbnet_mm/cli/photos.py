@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from dbnet_mm.cli import flags
-from dbnet_mm.errors import InputError
+from dbnet_mm.errors import InputError, import_modules, require_extra
 
 
 def _failure_status(failures: int, total: int) -> int:
@@ -48,4 +48,39 @@ def _detect(parser: ArgumentParser) -> None:
     parser.set_defaults(run=run)
 
 
-COMMANDS = (_detect,)
+def _serve(parser: ArgumentParser) -> None:
+    """Try a model, or search an index, in the browser."""
+    parser.add_argument("--index", type=Path, metavar="DIR", help="add a search tab for this index")
+    parser.add_argument("--host", default="127.0.0.1", help="default: this machine only")
+    parser.add_argument("--port", type=flags.positive_int, default=7860)
+    flags.add_model(parser, "the index's, else google/owlvit-base-patch32")
+    flags.add_device(parser)
+
+    def run(args: Namespace) -> None:
+        require_extra("gradio", "serve")
+        from dbnet_mm.apis.web import Page, serve
+
+        index = _open_index(args, must_exist=True) if args.index else None
+        serve(Page(index.inferencer if index else flags.inferencer(args), index), args.host, args.port)
+
+    parser.set_defaults(run=run)
+
+
+def _export(parser: ArgumentParser) -> None:
+    """Write the region encoder and the phrase encoder as ONNX."""
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
+    flags.add_model(parser)
+
+    def run(args: Namespace) -> None:
+        require_extra("onnxscript", "export")
+        from dbnet_mm.apis.export import export
+        from dbnet_mm.engine.model_folder import open_model
+
+        import_modules(args.imports)
+        export(open_model(args.model), args.out)
+        print(f"Wrote {args.out}")
+
+    parser.set_defaults(run=run)
+
+
+COMMANDS = (_detect, _serve, _export)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dbnet_mm.models.structures import ImageBatch
+from dbnet_mm.ops.resize import resize_bicubic
 
 
 @MODELS.register_module()
@@ -65,18 +66,11 @@ class ImagePreprocessor(nn.Module):
         return tuple((side + step - 1) // step * step for side in self.resized_shape(image))
 
     def _resize(self, image: Tensor, shape: tuple[int, int]) -> Tensor:
-        def to(pixels: Tensor, size: tuple[int, int]) -> Tensor:
-            return F.interpolate(pixels, size, mode=self.interpolation, antialias=self.antialias)
-
         # A batch of one keeps the channels-last strides that the fast kernels need.
         pixels = image.permute(1, 2, 0)[None].permute(0, 3, 1, 2)
-        if self.interpolation == "bilinear":
-            return to(pixels.float(), shape)
-        if image.is_cpu and not torch.onnx.is_in_onnx_export():
-            return to(pixels, shape).float()
-        # Only the CPU has the 8-bit kernel, which rounds after each axis.
-        pixels = to(pixels.float(), (image.shape[1], shape[1])).round().clamp(0, 255)
-        return to(pixels, shape).round().clamp(0, 255)
+        if self.interpolation == "bicubic":
+            return resize_bicubic(pixels, shape)
+        return F.interpolate(pixels.float(), shape, mode=self.interpolation, antialias=self.antialias)
 
     def forward(self, images: Sequence[Tensor]) -> ImageBatch:
         """Pads to the largest image; for results independent of the batch, pass one shape."""

@@ -17,6 +17,8 @@ class Boxes(NamedTuple):
 
 def pad_boxes(per_image: Sequence[Tensor]) -> Boxes:
     """Pad to the longest list, and to at least one box so that reductions are defined."""
+    if torch.onnx.is_in_onnx_export():  # one image, and a length that is not known yet
+        return Boxes(per_image[0][None], torch.ones_like(per_image[0][None, :, 0]).bool())
     filler = per_image[0].new_zeros(1, 4)
     xyxy = pad_sequence([*per_image, filler], batch_first=True)[:-1].float()
     counts = torch.tensor([len(boxes) for boxes in per_image])

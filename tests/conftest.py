@@ -1,0 +1,60 @@
+import os
+
+import pytest
+from helpers import options, run, write_tiny_owlvit
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["DBNET_MM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def outside_the_checkout(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """Few scenes, with an odd number to test on."""
+    from dbnet_mm.data.scenes import write_scenes
+
+    folder = tmp_path_factory.mktemp("scenes")
+    write_scenes(folder, {"train": 24, "val": 5, "test": 7}, seed=1)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def demo_dir(tmp_path_factory, private_cache):
+    folder = tmp_path_factory.mktemp("demo")
+    assert run("demo", "--work-dir", folder, *options(log_level="ERROR")) == 0
+    return folder
+
+
+@pytest.fixture(scope="session")
+def model(demo_dir):
+    """A trained model folder."""
+    return demo_dir / "model"
+
+
+@pytest.fixture(scope="session")
+def finder(model):
+    from dbnet_mm import PhraseInferencer
+
+    return PhraseInferencer(model, precision="fp32")
+
+
+@pytest.fixture(scope="session")
+def tiny_owlvit(tmp_path_factory):
+    return write_tiny_owlvit(tmp_path_factory.mktemp("owlvit"))
+
+
+@pytest.fixture
+def two_shapes():
+    """A red square at [10, 12, 44, 46] and a blue circle at [80, 50, 116, 86]."""
+    from PIL import Image, ImageDraw
+
+    image = Image.new("RGB", (128, 96), (230, 230, 230))
+    ImageDraw.Draw(image).rectangle((10, 12, 43, 45), (220, 50, 45))
+    ImageDraw.Draw(image).ellipse((80, 50, 115, 85), (50, 100, 225))
+    return image

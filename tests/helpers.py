@@ -1,0 +1,130 @@
+"""Small inputs that several test files build."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from dbnet_mm.cli import main
+
+ROOT = Path(__file__).parent.parent
+
+
+def reference_file(name):
+    """Real data that may not be redistributed, from $DBNET_MM_REFERENCE_DATA or ../shared."""
+    path = Path(os.environ.get("DBNET_MM_REFERENCE_DATA", ROOT.parent / "shared")) / name
+    if not path.exists():
+        pytest.skip(f"the reference data {name} is not on this machine")
+    return path
+
+
+def run(*arguments):
+    return main([str(argument) for argument in arguments])
+
+
+def options(**values):
+    """``--cfg-options`` from keywords, with __ for a dot."""
+    return ["--cfg-options", *(f"{k.replace('__', '.')}={v}" for k, v in values.items())]
+
+
+def noise(width=64, height=48, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+
+
+def save_image(path, width=64, height=48, orientation=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    exif = Image.Exif()
+    if orientation:
+        exif[0x0112] = orientation
+    Image.fromarray(noise(width, height)).save(path, exif=exif)
+    return path
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(content if isinstance(content, str) else json.dumps(content), "utf-8")
+    return path
+
+
+def write_genome(folder, images, splits=None):
+    """``images`` maps an id to its regions, each (phrase, x, y, width, height)."""
+    keys = "phrase", "x", "y", "width", "height"
+    entries = [
+        {
+            "id": image_id,
+            "regions": [
+                dict(zip(keys, region, strict=True), region_id=image_id * 100 + n)
+                for n, region in enumerate(regions)
+            ],
+        }
+        for image_id, regions in images.items()
+    ]
+    write(folder / "region_descriptions.json", entries)
+    write(folder / "image_data.json", [{"image_id": i, "width": 64, "height": 48} for i in images])
+    for image_id in images:
+        save_image(folder / "images" / f"{image_id}.jpg")
+    if splits:
+        write(folder / "splits.json", splits)
+    return folder
+
+
+def rows_of(table):
+    """Each region as (image file name, phrase, box)."""
+    return [
+        (Path(table.image_paths[image]).name, table.phrases[phrase], box)
+        for image in range(len(table.image_ids))
+        for phrase, box in zip(
+            table.region_phrases[table.regions_of(image)],
+            table.boxes[table.regions_of(image)].tolist(),
+            strict=True,
+        )
+    ]
+
+
+def random_boxes(rng, *shape, side=100):
+    corners = rng.integers(0, side, (*shape, 2))
+    return np.concatenate([corners, corners + rng.integers(1, side, (*shape, 2))], -1).astype("f4")
+
+
+def plain_iou(a, b):
+    width = max(min(a[2], b[2]) - max(a[0], b[0]), 0)
+    height = max(min(a[3], b[3]) - max(a[1], b[1]), 0)
+    union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - width * height
+    return width * height / union if width * height else 0.0
+
+
+def assert_same_detections(first, second, score=1e-4, box=0.05):
+    assert [d["phrase"] for d in first] == [d["phrase"] for d in second]
+    for key, tolerance in (("score", score), ("box", box)):
+        np.testing.assert_allclose([d[key] for d in first], [d[key] for d in second], atol=tolerance)
+
+
+def write_tiny_owlvit(folder):
+    """A random OWL-ViT of a few thousand weights, in the layout of the published ones."""
+    import torch
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import CLIPTokenizer, OwlViTConfig, OwlViTForObjectDetection
+
+    letters = sorted(ByteLevel.alphabet())
+    tokens = [*letters, *(f"{c}</w>" for c in letters), "<|startoftext|>", "<|endoftext|>"]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    CLIPTokenizer(vocab=vocabulary, merges=[], pad_token="!").save_pretrained(folder)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    sizes["num_attention_heads"] = 2
+    text = {"vocab_size": len(tokens), "max_position_embeddings": 32}
+    text |= {"bos_token_id": len(tokens) - 2, "eos_token_id": len(tokens) - 1}
+    config = OwlViTConfig(
+        text_config=sizes | text,
+        vision_config=sizes | {"image_size": 96, "patch_size": 16},
+        projection_dim=32,
+    )
+    torch.manual_seed(0)
+    model = OwlViTForObjectDetection(config)
+    for head in (model.box_head, model.class_head):
+        for parameter in head.parameters():
+            torch.nn.init.normal_(parameter, std=0.15)
+    model.save_pretrained(folder)
+    return folder
