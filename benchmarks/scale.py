@@ -86,7 +86,9 @@ def workers(folder: Path) -> str:
     for count in (100, 1900):
         for _ in range(count):
             next(batches)
-        sizes.append(max(memory_mb("Private_Dirty", p.pid) for p in multiprocessing.active_children()))
+        sizes.append(
+            max(memory_mb("Private_Dirty", p.pid) for p in multiprocessing.active_children())
+        )
     return "{:.0f} MB after 400 images, {:.0f} MB after 8,000".format(*sizes)
 
 
@@ -98,7 +100,12 @@ def text_work(folder: Path) -> str:
     torch.set_num_threads(1)
     dataset = training_dataset(folder)
     dataset.full_init()
-    table, sampler, assigner, encoder = dataset.table, RegionTextSampler(), RegionTextAssigner(), CharCNN()
+    table, sampler, assigner, encoder = (
+        dataset.table,
+        RegionTextSampler(),
+        RegionTextAssigner(),
+        CharCNN(),
+    )
     sampler.set_phrase_pool(table.phrases.take, dataset.phrase_counts())
     start = time.perf_counter()
     for image in range(1000):

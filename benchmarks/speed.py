@@ -42,7 +42,9 @@ def main() -> None:
     gpu = f", {torch.cuda.get_device_name()}" if device.type == "cuda" else ""
     print(f"{machine()}{gpu}, torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as folder:
-        setup = Setup(args.photos.resolve(), images_in(args.photos.resolve()), phrases, device, Path(folder))
+        setup = Setup(
+            args.photos.resolve(), images_in(args.photos.resolve()), phrases, device, Path(folder)
+        )
         rows = (row for name in args.only for row in GROUPS[name](setup))
         print_table(["Work", "dbnet_mm", "Baseline", "Gain", "Notes"], rows)
 

@@ -45,17 +45,24 @@ def link_photos(setup: Setup, folder: Path, count: int) -> list[Path]:
 
 
 def write_dataset(setup: Setup, name: str, count: int) -> Path:
-    """The photos, repeated, with Visual Genome's 43 phrases each and 35 new ones for every photo."""
+    """The photos, repeated, with Visual Genome's 43 phrases each of which 35 are new."""
     rng, folder = random.Random(0), setup.scratch / name
     real = setup.phrases
-    pool = [real[i % len(real)] + f" {i // len(real)}" * (i >= len(real)) for i in range(35 * count + 8)]
+    pool = [
+        real[i % len(real)] + f" {i // len(real)}" * (i >= len(real)) for i in range(35 * count + 8)
+    ]
     entries = []
     for number, path in enumerate(link_photos(setup, folder / "images", count)):
         width, height = Image.open(path).size
         regions = []
         for phrase in pool[35 * number : 35 * number + OWN_PHRASES]:
             w, h = rng.randint(20, width // 2), rng.randint(20, height // 2)
-            box = {"x": rng.randint(0, width - w), "y": rng.randint(0, height - h), "width": w, "height": h}
+            box = {
+                "x": rng.randint(0, width - w),
+                "y": rng.randint(0, height - h),
+                "width": w,
+                "height": h,
+            }
             regions.append(box | {"phrase": phrase})
         entries.append({"id": number, "regions": regions})
     (folder / "region_descriptions.json").write_text(json.dumps(entries))
@@ -69,7 +76,9 @@ def test_rows(setup: Setup) -> Iterator[Row]:
     data = write_dataset(setup, "test", count)
     flags = "dbnet_vgg16_vg", setup.vgg, "--data", data, "--no-spelling", "--json", "test.json"
     taken = seconds(lambda: dbnet_mm(setup, "test", *flags))
-    queries = json.loads((setup.scratch / "test.json").read_text())["detection"]["level_2"]["num_queries"]
+    queries = json.loads((setup.scratch / "test.json").read_text())["detection"]["level_2"][
+        "num_queries"
+    ]
     title = f"`test`, VGG-16 with RPN: {count:,} JPEGs, {queries / count:.0f} queries each"
     yield [title, f"{count / taken:.3g} images/s", "", "", f"whole process, {taken:.0f} s"]
 
@@ -79,10 +88,16 @@ def step_time(setup: Setup, data: Path, batch: int, plain: bool) -> float:
     steps, folder = 60 if setup.on_gpu else 6, setup.scratch / f"train_{batch}_{plain}"
     options = [f"train_cfg.max_iters={steps}", f"train_dataloader.batch_size={batch}"]
     options += ["default_hooks.schedule.phases=[]", "default_hooks.logger.interval=1"]
-    options += ["log_processor.window_size=1", "default_hooks.checkpoint=None", "default_hooks.model_folder=None"]
+    options += [
+        "log_processor.window_size=1",
+        "default_hooks.checkpoint=None",
+        "default_hooks.model_folder=None",
+    ]
     if plain:
         options += ["model.precision=fp32"]
-        options += [f"optim_wrapper.optimizer.{part}.fused=None" for part in ("text", "slopes", "visual")]
+        options += [
+            f"optim_wrapper.optimizer.{part}.fused=None" for part in ("text", "slopes", "visual")
+        ]
     flags = "--data", data, "--no-spelling", "--work-dir", folder, "--cfg-options", *options
     dbnet_mm(setup, "train", "dbnet_vgg16_vg", *flags)
     log = next(folder.glob("*/vis_data/scalars.json")).read_text().splitlines()
@@ -114,4 +129,10 @@ def detect_rows(setup: Setup) -> Iterator[Row]:
     steady = (whole - start_up) / (count - 1)
     title = f"`detect`, {count:,} JPEGs, against the model on decoded photos"
     yield compared(title, 1000 * steady, 1000 * model, f"{1 / steady:.3g} images/s after start-up")
-    yield ["`dbnet-mm --help`", f"{side_by_side([partial(dbnet_mm, setup, '--help')], 5)[0]:.2f} s", "", "", ""]
+    yield [
+        "`dbnet-mm --help`",
+        f"{side_by_side([partial(dbnet_mm, setup, '--help')], 5)[0]:.2f} s",
+        "",
+        "",
+        "",
+    ]

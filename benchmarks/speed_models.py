@@ -77,8 +77,9 @@ class Setup:
         """How the work's time compares with its arithmetic alone at the peak rate."""
         batch = self.batches(1)[0]
         # Torch counts neither the CPU's attention kernel nor its fused layers.
-        with FlopCounterMode(display=False) as counter, torch.nn.attention.sdpa_kernel(
-            torch.nn.attention.SDPBackend.MATH
+        with (
+            FlopCounterMode(display=False) as counter,
+            torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
         ):
             work(batch)
         floor = counter.get_total_flops() / self.peak
@@ -101,15 +102,22 @@ def proposals(image: np.ndarray) -> np.ndarray:
 def check_vgg(setup: Setup, fast: PhraseInferencer, plain: PlainDBNet, phrases: list[str]) -> str:
     image = setup.batches(1)[0][0]
     boxes, classifiers = proposals(image), plain.classifiers(phrases)
-    kept, logits = plain.detect(image, boxes, classifiers, None), plain.logits(image, boxes, classifiers)
-    expected = {(p, *boxes[i].tolist()) for p, rows in zip(phrases, kept, strict=True) for i in rows.tolist()}
+    kept, logits = (
+        plain.detect(image, boxes, classifiers, None),
+        plain.logits(image, boxes, classifiers),
+    )
+    expected = {
+        (p, *boxes[i].tolist())
+        for p, rows in zip(phrases, kept, strict=True)
+        for i in rows.tolist()
+    }
     exact = PhraseInferencer(setup.vgg, precision="fp32")(image, phrases, 0, boxes=boxes)[0]
     found = {(d["phrase"], *d["box"]) for d in exact["detections"]}
     shared = len(found & expected) / len(found | expected)
     ours = fast.score(fast.encode_regions(image, boxes), fast.encode_phrases(phrases))[0]
     error = (ours.sigmoid() - logits.sigmoid()).abs().max().item()
     assert shared > 0.999 and error < 0.05, (shared, error)
-    return f"in fp32 {shared:.2%} of {len(expected):,} boxes are the same; scores by default within {error:.3f}"
+    return f"{shared:.2%} of boxes the same in fp32; scores within {error:.3f} by default"
 
 
 def vgg_rows(setup: Setup) -> Iterator[Row]:
@@ -125,7 +133,9 @@ def vgg_rows(setup: Setup) -> Iterator[Row]:
 
     def theirs(top_k: int | None, is_cached: bool, batch: list) -> object:
         return [
-            plain.detect(image, proposals(image), cached if is_cached else plain.classifiers(phrases), top_k)
+            plain.detect(
+                image, proposals(image), cached if is_cached else plain.classifiers(phrases), top_k
+            )
             for image in batch
         ]
 
@@ -135,7 +145,9 @@ def vgg_rows(setup: Setup) -> Iterator[Row]:
     top, every, rpn, thousands, one, uncached, with_cache = setup.per_image(works, 5)
     title = "VGG-16 at 600, 500 given boxes, 775 phrases"
     yield compared(f"{title}, 10 boxes each, against plain", top, uncached, setup.floor(works[0]))
-    yield compared("The same, every survivor", every, uncached, check_vgg(setup, fast, plain, phrases))
+    yield compared(
+        "The same, every survivor", every, uncached, check_vgg(setup, fast, plain, phrases)
+    )
     yield compared("The same, against plain with cached text", every, with_cache)
     yield compared("With our RPN, against given boxes", rpn, top)
     notes = f"{thousands / one:.2f}x the time; first encoding them takes {encoding:.3g} s"
@@ -162,7 +174,9 @@ def owlvit_rows(setup: Setup) -> Iterator[Row]:
     peers = {name: TransformersOwlViT(folder, setup.device, dtype) for name, dtype in kinds.items()}
     for texts in (phrases[:LEVEL_2_PHRASES], phrases[:1]):
         works: list[Callable] = [partial(fast, texts=texts)]
-        works += [partial(p.detect, phrases=texts, threshold=fast.threshold) for p in peers.values()]
+        works += [
+            partial(p.detect, phrases=texts, threshold=fast.threshold) for p in peers.values()
+        ]
         ours, *theirs = setup.per_image(works, 5 if len(texts) > 1 else 11)
         notes = setup.floor(works[0]), check_owlvit(setup, fast, folder, texts)
         count = f"{len(texts)} phrases" if len(texts) > 1 else "one phrase"

@@ -38,6 +38,10 @@ model = dict(
 optim_wrapper = dict(
     optimizer=dict(
         rest=dict(lr=1e-4),
+        # This objective wants all logits several units higher than OWL-ViT has them. The bias
+        # must get there first, or the weights bend to do it and forget what they knew.
+        offset=dict(prefix="head.bias_map.bias", type="Adam", lr=0.3),
+        bias=dict(prefix="head.bias_map.weight", type="AdamW", lr=1e-2, weight_decay=0.01),
         tower=dict(prefix="region_pathway", type="AdamW", lr=1e-5, weight_decay=0.01),
     )
 )

@@ -16,7 +16,7 @@ def require_extra(package: str, extra: str) -> None:
     """Say how to install an optional dependency if it is missing."""
     if importlib.util.find_spec(package) is None:
         raise InputError(
-            f'This needs the package {package}. In the dbnet_mm folder, run: pip install ".[{extra}]"'
+            f'This needs {package}. In the dbnet_mm folder, run: pip install ".[{extra}]"'
         )
 
 

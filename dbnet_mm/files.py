@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from filelock import FileLock, Timeout
 
 from dbnet_mm.errors import InputError
 
@@ -136,9 +137,29 @@ def remove_drafts(folder: Path) -> None:
             draft.unlink()
 
 
-def refuse_overwrite(output: PathLike, inputs: Iterable[PathLike]) -> None:
+@contextmanager
+def sole_use_of(folder: Path, holder: bool = True) -> Iterator[None]:
+    """Keep other runs from writing to ``folder``. Of one run's ranks, only one is the holder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock", blocking=False)
+    try:
+        if holder:
+            lock.acquire()
+    except Timeout:
+        raise InputError(f"Another run is writing to {folder}. Wait, or name another.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def check_output(output: PathLike, inputs: Iterable[PathLike]) -> None:
+    """Refuse, before any long work, an output file that cannot or must not be written."""
     if os.path.isdir(output):
         raise InputError(f"{output} is a folder. Name a file to write.")
+    folder = next(filter(Path.exists, Path(output).absolute().parents))
+    if not (os.path.exists(output) or (folder.is_dir() and os.access(folder, os.W_OK))):
+        raise InputError(f"{output} cannot be written: {folder} is not a writable folder.")
     if os.path.exists(output) and any(
         os.path.exists(path) and os.path.samefile(output, path) for path in inputs
     ):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,12 @@ def reference_file(name):
 
 def run(*arguments):
     return main([str(argument) for argument in arguments])
+
+
+def limited(limit, value):
+    """The start of a ``dbnet-mm`` command line that runs under a resource limit."""
+    code = f"import resource as r; r.setrlimit(r.{limit}, ({value},) * 2); import dbnet_mm.__main__"
+    return [sys.executable, "-c", code]
 
 
 def options(**values):
@@ -99,7 +106,9 @@ def plain_iou(a, b):
 def assert_same_detections(first, second, score=1e-4, box=0.05):
     assert [d["phrase"] for d in first] == [d["phrase"] for d in second]
     for key, tolerance in (("score", score), ("box", box)):
-        np.testing.assert_allclose([d[key] for d in first], [d[key] for d in second], atol=tolerance)
+        np.testing.assert_allclose(
+            [d[key] for d in first], [d[key] for d in second], atol=tolerance
+        )
 
 
 def write_tiny_owlvit(folder):

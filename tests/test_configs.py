@@ -48,7 +48,10 @@ def test_table_4_is_cumulative():
     rows = []
     for name in ("ablation1-none_", "ablation2-pruning_", "ablation3-outside_", ""):
         model = load_config(f"dbnet_vgg16_edgebox_{name}vg").model
-        prunes, outside = model.train_cfg.assigner.get("prune", True), model.train_cfg.sampler.num_outside
+        prunes, outside = (
+            model.train_cfg.assigner.get("prune", True),
+            model.train_cfg.sampler.num_outside,
+        )
         rows.append((prunes, outside > 0, not model.get("frozen")))
     assert rows == [(False, False, False), (True, False, False), (True, True, False), (True,) * 3]
 
@@ -68,14 +71,19 @@ def test_resnet_loads_a_torchvision_file_and_agrees_with_it(tmp_path):
     ours.init_weights()
     ours.fold_norms()
     pixels = torch.randn(1, 3, 64, 64)
-    torch.testing.assert_close(theirs.fc(ours.top(ours.trunk(pixels))), theirs(pixels), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        theirs.fc(ours.top(ours.trunk(pixels))), theirs(pixels), atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.pretrained
 def test_vgg_loads_fc6_and_fc7_from_the_hub():
     from dbnet_mm.models.weight_files import pretrained_weights
 
-    backbone, weights = VGGBackbone(pretrained="timm/vgg16.tv_in1k").eval(), pretrained_weights("timm/vgg16.tv_in1k")
+    backbone, weights = (
+        VGGBackbone(pretrained="timm/vgg16.tv_in1k").eval(),
+        pretrained_weights("timm/vgg16.tv_in1k"),
+    )
     backbone.init_weights()
     x = pooled = torch.rand(1, 512, 7, 7)
     for name in ("pre_logits.fc1", "pre_logits.fc2"):

@@ -12,8 +12,20 @@ from dbnet_mm import PhraseInferencer
 
 SYMBOLS = "0123456789abcdefghijklmnopqrstuvwxyz!\"#$%&'()*+,-./:;<=>?@[\\]^_`{|}~ \t\n\r\v\f"
 VGG_CHANNELS, TEXT_CHANNELS, HIDDEN = (4, 6, 8, 8, 8), (8, 8, 8, 8, 12, 12), 16
-TEXT_LAYERS = (("conv1", 7), ("conv2_1", 7), ("conv2_2", 3), ("conv2_3", 3), ("conv3_1", 3), ("conv3_2", 3))
-BLOCKS = {2: "abc", 3: ["a", "b1", "b2", "b3"], 4: ["a", *(f"b{i}" for i in range(1, 23))], 5: "abc"}
+TEXT_LAYERS = (
+    ("conv1", 7),
+    ("conv2_1", 7),
+    ("conv2_2", 3),
+    ("conv2_3", 3),
+    ("conv3_1", 3),
+    ("conv3_2", 3),
+)
+BLOCKS = {
+    2: "abc",
+    3: ["a", "b1", "b2", "b3"],
+    4: ["a", *(f"b{i}" for i in range(1, 23))],
+    5: "abc",
+}
 
 
 class Layers(dict):
@@ -42,8 +54,15 @@ class Layers(dict):
 
     def normed(self, x, conv, norm, size, outputs, stride=1):
         x = self.conv(x, conv, size, size, outputs, stride, bias=False)
-        ranges = {"scale": (0.3, 0.9), "offset": (-0.1, 0.1), "mean": (-0.1, 0.1), "variance": (0.5, 2)}
-        n = self.setdefault(norm, {k: self.rng.uniform(*r, outputs).astype("f4") for k, r in ranges.items()})
+        ranges = {
+            "scale": (0.3, 0.9),
+            "offset": (-0.1, 0.1),
+            "mean": (-0.1, 0.1),
+            "variance": (0.5, 2),
+        }
+        n = self.setdefault(
+            norm, {k: self.rng.uniform(*r, outputs).astype("f4") for k, r in ranges.items()}
+        )
         return (x - n["mean"]) / np.sqrt(n["variance"] + 1e-6) * n["scale"] + n["offset"]
 
 

@@ -26,7 +26,12 @@ DOG = "a dog", 1, 2, 10, 20
 
 @pytest.fixture
 def dirty(tmp_path):
-    regions = [("over", -5, 40, 20, 20), ("flat", 1, 1, 0, 5), (" . ", 1, 1, 5, 5), ("far", 0, -90, 5, 5)]
+    regions = [
+        ("over", -5, 40, 20, 20),
+        ("flat", 1, 1, 0, 5),
+        (" . ", 1, 1, 5, 5),
+        ("far", 0, -90, 5, 5),
+    ]
     images = {1: regions} | {i: [DOG] for i in (2, 3, 4, 5)} | {6: []}
     write_genome(tmp_path, images, {"train": list(images)})
     (tmp_path / "images/2.jpg").unlink()
@@ -92,7 +97,7 @@ def test_the_cache_is_rebuilt_only_when_something_changes(tmp_path, monkeypatch)
 
 def test_preparing_twice_at_once_after_a_kill(tmp_path):
     write_genome(tmp_path, {i: [DOG] for i in range(1, 200)})
-    die = "import os, numpy; numpy.save = lambda *a: os._exit(9); from dbnet_mm.cli import main; main()"
+    die = "import os, numpy; numpy.save = lambda *a: os._exit(9); import dbnet_mm.__main__"
     assert subprocess.run([sys.executable, "-c", die, "prepare", tmp_path]).returncode == 9
     command = [sys.executable, "-m", "dbnet_mm", "prepare", tmp_path]
     assert [p.wait() for p in [subprocess.Popen(command) for _ in range(2)]] == [0, 0]
@@ -133,7 +138,9 @@ def test_query_sets_follow_the_papers_rules(tmp_path):
 
 def test_outside_phrases_come_from_the_training_split_only(tmp_path):
     images = {1: [DOG, DOG], 2: [("held out", 1, 1, 5, 5)]}
-    dataset = VisualGenomePhraseDataset(str(write_genome(tmp_path, images, {"train": [1], "val": [2]})))
+    dataset = VisualGenomePhraseDataset(
+        str(write_genome(tmp_path, images, {"train": [1], "val": [2]}))
+    )
     assert dataset.phrase_counts().tolist() == [2, 0]
 
 
@@ -145,7 +152,9 @@ def test_the_sampler_starts_anywhere():
     assert list(itertools.islice(sampler, 13)) == stream[17:]
 
 
-@pytest.mark.parametrize(("text", "box"), [("a dog", [53, 2, 63, 22]), ("left dog", [1, 2, 11, 22])])
+@pytest.mark.parametrize(
+    ("text", "box"), [("a dog", [53, 2, 63, 22]), ("left dog", [1, 2, 11, 22])]
+)
 def test_flipping_spares_left_and_right(text, box):
     image = np.zeros((48, 64, 3), np.uint8)
     image[2:22, 1:11] = 1

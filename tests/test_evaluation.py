@@ -54,7 +54,10 @@ def score(folder, truths, results):
     }
     by_image = {image: [n for n, row in enumerate(flat) if row[0] == image] for image in truths}
     texts = {p: f"phrase {p}" for _, p, _ in flat}
-    write(folder / "test_region_description.json", {"im2rid": by_image, "rid2r": regions, "tid2p": texts})
+    write(
+        folder / "test_region_description.json",
+        {"im2rid": by_image, "rid2r": regions, "tid2p": texts},
+    )
     write(folder / "level_0.txt", results)
     scores = evaluate(folder, folder)
     figures = scores.detection["level_0"]
@@ -66,7 +69,11 @@ def score(folder, truths, results):
     [
         ({1: [(1, A)]}, "1:\n\t1: [1, 1, 5, 10, 0.9]", (1, 0, 0)),
         ({1: [(1, A), (1, B), (1, B)]}, f"1:\n\t1: {A + [0.9]}", (1, 1 / 3, 1 / 3)),
-        ({1: [(1, A), (1, B), (1, B)]}, f"1:\n\t1: {A + [0.9]} [30, 30, 50, 50, 0.1]", (1, 0.5, 0.5)),
+        (
+            {1: [(1, A), (1, B), (1, B)]},
+            f"1:\n\t1: {A + [0.9]} [30, 30, 50, 50, 0.1]",
+            (1, 0.5, 0.5),
+        ),
         ({1: [(2, A), (10, A)]}, f"1:\n\t2: {A + [0.5]}\n\t10: {B + [0.5]}", (0.5, 0.5, 0.25)),
     ],
 )
@@ -92,7 +99,8 @@ def test_faults_of_the_official_evaluator_are_not_copied(tmp_path, results, expe
 
 
 @pytest.mark.parametrize(
-    "line", ["\t1: [1, 2, 3, 0.5]", "\t1: [1, 2, 3, 4, nan]", "\t1: [1, 2, 3, 4, 0.5", "\tdog: [1]", "x"]
+    "line",
+    ["\t1: [1, 2, 3, 0.5]", "\t1: [1, 2, 3, 4, nan]", "\t1: [1, 2, 3, 4, 0.5", "\tdog: [1]", "x"],
 )
 def test_broken_result_lines_are_named(tmp_path, line):
     with pytest.raises(InputError, match=r"level_0.txt, line 3: expected"):
@@ -138,7 +146,9 @@ def literal_entry(boxes, truths):
 def test_ap_equals_a_literal_reading(seed, monkeypatch):
     monkeypatch.setattr(ranking, "_CHUNK_BOXES", 40)
     rng, ids = np.random.default_rng(seed), np.array([2, 10, 33])
-    pool = np.concatenate([base := random_boxes(rng, 4, side=40) + [0, 0, 30, 30], base + [0, 0, 2, 0]])
+    pool = np.concatenate(
+        [base := random_boxes(rng, 4, side=40) + [0, 0, 30, 30], base + [0, 0, 2, 0]]
+    )
     matches, entries = [], []
     for order in range(8):
         truths, owners = pool[rng.integers(8, size=6)], rng.choice(ids, 6)
@@ -164,7 +174,9 @@ def test_ap_equals_a_literal_reading(seed, monkeypatch):
 
 def test_a_box_in_a_crowd_is_neither_true_nor_false():
     truths, one = np.array([[0, 0, 10, 10], [20, 20, 90, 90]], "f4"), np.ones(1, "u1")
-    queries = ImageQueries(0, 0, np.array([1]), one, truths, np.array([1, 1]), np.array([False, True]))
+    queries = ImageQueries(
+        0, 0, np.array([1]), one, truths, np.array([1, 1]), np.array([False, True])
+    )
     boxes = np.array([[30, 30, 40, 40], [95, 95, 99, 99], [0, 0, 10, 10]], "f4")
     detections = Detections(np.array([0, 3]), boxes, np.array([0.9, 0.8, 0.7], "f4"))
     scores = Scores()
@@ -173,7 +185,9 @@ def test_a_box_in_a_crowd_is_neither_true_nor_false():
 
 
 def test_calibration_by_hand():
-    scores = Scores(curves={(2, 0.5): Curve(np.array([0.9, 0.8, 0.5, 0.2]), np.array([2, 3, 4, 20]), 4)})
+    scores = Scores(
+        curves={(2, 0.5): Curve(np.array([0.9, 0.8, 0.5, 0.2]), np.array([2, 3, 4, 20]), 4)}
+    )
     scores.detection["level_2"] = {"num_queries": 9, "num_absent_queries": 5}
     best = calibrate_scores(scores)
     assert (best.precision, best.recall, best.true_boxes, best.false_boxes) == (0.75, 0.75, 3, 1)

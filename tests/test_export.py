@@ -17,14 +17,19 @@ from dbnet_mm.models.owlvit import DEFAULT_MODEL
 runtime = pytest.importorskip("onnxruntime")
 
 
-@pytest.mark.parametrize("kind", ["model", "tiny_owlvit", pytest.param("", marks=pytest.mark.pretrained)])
+@pytest.mark.parametrize(
+    "kind", ["model", "tiny_owlvit", pytest.param("", marks=pytest.mark.pretrained)]
+)
 def test_the_manuals_example_agrees_with_pytorch(kind, request, two_shapes):
     name = request.getfixturevalue(kind) if kind else DEFAULT_MODEL
     assert run("export", "--model", name, "--out", "exported") == 0
     example = re.search(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.S)[1]
     example += "import sys; assert 'torch' not in sys.modules"
     finder = PhraseInferencer(name, precision="fp32")
-    for size, phrases in (((190, 140), ["a red square"]), ((900, 1100), [f"a blue circle {n}" for n in range(50)])):
+    for size, phrases in (
+        ((190, 140), ["a red square"]),
+        ((900, 1100), [f"a blue circle {n}" for n in range(50)]),
+    ):
         two_shapes.resize(size).save("photo.jpg")
         code = example.replace('["a red square", "a blue circle"]', repr(phrases))
         printed = subprocess.check_output([sys.executable, "-c", code], text=True)
@@ -34,9 +39,16 @@ def test_the_manuals_example_agrees_with_pytorch(kind, request, two_shapes):
 
 @pytest.mark.parametrize("config", ["dbnet_vgg16_edgebox_vg", "dbnet_r18_plus_flickr"])
 def test_other_pathways_export(config):
-    small = {"preprocessing.short_side": 112, "text_encoder.length": 16, "head.hidden_channels": [8]}
+    small = {
+        "preprocessing.short_side": 112,
+        "text_encoder.length": 16,
+        "head.hidden_channels": [8],
+    }
     if "vgg" in config:
-        small |= {"region_pathway.backbone.channels": [8] * 5, "region_pathway.backbone.out_channels": 16}
+        small |= {
+            "region_pathway.backbone.channels": [8] * 5,
+            "region_pathway.backbone.out_channels": 16,
+        }
     else:
         small |= {"region_pathway.rpn.test_proposals": 5}
     settings = load_config(config, {f"model.{k}": v for k, v in small.items()}).model.to_dict()

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, assert_same_detections, plain_iou, run, write
+from helpers import ROOT, assert_same_detections, limited, plain_iou, run, write
 from PIL import Image
 
 from dbnet_mm import PhraseInferencer
@@ -46,7 +46,9 @@ def test_results_do_not_depend_on_the_batch(model, finder, two_shapes):
     texts = [["a red square"], *[[f"a {c} circle" for c in ("red", "blue", "green")]] * 3]
     batched = PhraseInferencer(model, precision="fp32", batch_size=4)
     for asked in (texts, [texts[1]] * 4):
-        for result, image, phrases in zip(batched(images, asked, top_k=2), images, asked, strict=True):
+        for result, image, phrases in zip(
+            batched(images, asked, top_k=2), images, asked, strict=True
+        ):
             assert_same_detections(result["detections"], found(finder, image, phrases, top_k=2))
 
 
@@ -67,7 +69,9 @@ def test_own_boxes_and_the_three_steps(finder, two_shapes):
     detections = found(finder, np.array(two_shapes), "a blue circle", top_k=1, boxes=boxes)
     regions = finder.encode_regions(two_shapes, boxes)
     scores = finder.score(regions, finder.encode_phrases(["a blue circle"])).sigmoid()
-    assert detections == [{"phrase": "a blue circle", "box": boxes[0], "score": pytest.approx(scores[0, 0, 0])}]
+    assert detections == [
+        {"phrase": "a blue circle", "box": boxes[0], "score": pytest.approx(scores[0, 0, 0])}
+    ]
     assert found(finder, two_shapes, "a blue circle", top_k=1, boxes=[]) == []
     with pytest.raises(InputError, match="Box 1 of image 0"):
         finder(two_shapes, "a", boxes=[SQUARE, [50, 50, 20, 20]])
@@ -138,22 +142,26 @@ def test_unreadable_images_from_python(finder, two_shapes):
 
 def test_limits_refuse_quickly_in_little_memory(model, two_shapes):
     def chunk(kind, data):
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
 
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", 20_000, 20_000, 8, 2, 0, 0, 0))
-    Path("huge.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(b"0")))
+    Path("huge.png").write_bytes(
+        b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(b"0"))
+    )
     write(Path("huge.jsonl"), {"filename": "huge.png"})
     write(Path("many.txt"), "a\n" * 200_001)
     regions = [{"phrase": "a", "bbox": [[1, 1, 5, 5]] * 5001}]
     write(Path("crowded.jsonl"), {"filename": "x.png", "grounding": {"regions": regions}})
-    capped = "import resource as r; r.setrlimit(r.RLIMIT_DATA, (600 << 20,) * 2); import dbnet_mm.__main__"
+    capped = limited("RLIMIT_DATA", 600 << 20)
     for arguments, message in (
         (["prepare", "huge.jsonl"], "limit of 250,000,000 pixels"),
         (["prepare", "crowded.jsonl"], "limit of 5,000 regions"),
         (["detect", "x.png", "--texts-file", "many.txt"], "limit of 200,000"),
     ):
         environment = {"OPENBLAS_NUM_THREADS": "1", "DBNET_MM_CACHE": "cache"}
-        command = [sys.executable, "-c", capped, *arguments]
+        command = [*capped, *arguments]
         done = subprocess.run(command, capture_output=True, text=True, env=environment)
         assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
 
@@ -187,7 +195,10 @@ def test_mmdets_own_inferencer(model, finder, two_shapes):
     inferencer = DetInferencer(str(ROOT / "configs/dbnet_demo.py"), checkpoint, show_progress=False)
     inferencer.model.precision = "fp32"
     texts = ["a blue circle", "a red square"]
-    for arguments in ({"texts": [texts]}, {"texts": ". ".join(texts) + ".", "custom_entities": True}):
+    for arguments in (
+        {"texts": [texts]},
+        {"texts": ". ".join(texts) + ".", "custom_entities": True},
+    ):
         output = inferencer("x.png", return_datasamples=True, out_dir="out", **arguments)
         theirs = output["predictions"][0].pred_instances
         rows = zip(theirs.label_names, theirs.bboxes.tolist(), theirs.scores.tolist(), strict=True)

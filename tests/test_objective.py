@@ -15,6 +15,7 @@ from dbnet_mm.models import (
     RegionTextSampler,
     WeightedPairLoss,
 )
+from dbnet_mm.models.head import classify
 from dbnet_mm.models.structures import (
     IGNORED,
     NEGATIVE,
@@ -113,7 +114,9 @@ def test_loss_equals_a_literal_reading(seed):
     index = [[phrases.texts.index(p) for p in row] + [0] * (5 - len(row)) for row in annotated]
     valid = torch.arange(5) < torch.tensor(counts)[:, None]
     truths = Truths(boxes[:, :5], valid, torch.tensor(index), valid & False)
-    regions = Regions(boxes, torch.randn(3, 12, 6), torch.arange(12) < torch.tensor([[12], [9], [7]]))
+    regions = Regions(
+        boxes, torch.randn(3, 12, 6), torch.arange(12) < torch.tensor([[12], [9], [7]])
+    )
     classifiers = Classifiers(torch.randn(len(phrases.texts), 6), torch.randn(len(phrases.texts)))
     labels = RegionTextAssigner().assign(Boxes(boxes, regions.valid), truths, phrases)
     head = DynamicClassifierHead(4, 6, (), dropout=0, regularizer=0.01)
@@ -124,13 +127,27 @@ def test_loss_equals_a_literal_reading(seed):
 
         def logit(text, region, i=i):
             t = phrases.texts.index(text)
-            return (classifiers.weights[t] @ regions.features[i, region] + classifiers.biases[t]).item()
+            return (
+                classifiers.weights[t] @ regions.features[i, region] + classifiers.biases[t]
+            ).item()
 
         outside = [t for t, drawn in zip(phrases.texts, phrases.outside[i], strict=True) if drawn]
         pairs = list(zip(boxes[i].tolist(), annotated[i], strict=False))
         usable = boxes[i][regions.valid[i]].tolist()
         expected += literal_image_loss(usable, pairs, set(annotated[i]), outside, logit) / 3
     assert ours.item() == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("images", [1, 3])
+def test_bfloat16_inputs_are_scored_beyond_bfloat16(images):
+    torch.manual_seed(0)
+    weights, features = torch.randn(300, 512).bfloat16(), torch.randn(images, 200, 512).bfloat16()
+    with torch.no_grad():
+        logits = classify(Classifiers(weights, torch.ones(300)), features)
+    # Rounding the result to bfloat16 would be off by up to 0.25.
+    torch.testing.assert_close(
+        logits.double(), weights.double() @ features.double().mT + 1, atol=2e-3, rtol=0
+    )
 
 
 def test_loss_by_hand():
@@ -164,4 +181,6 @@ def test_outside_phrases_follow_frequency():
     for _ in range(3000):
         batch = sampler.sample_phrases([["own"]])
         drawn.update(t for t, outside in zip(batch.texts, batch.outside[0], strict=True) if outside)
-    assert {t: n / 3000 for t, n in drawn.items()} == pytest.approx({"rare": 0.1, "common": 0.4}, abs=0.03)
+    assert {t: n / 3000 for t, n in drawn.items()} == pytest.approx(
+        {"rare": 0.1, "common": 0.4}, abs=0.03
+    )

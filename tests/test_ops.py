@@ -31,7 +31,9 @@ def test_nearest_box_falls_back_on_distance():
 def test_nms_equals_one_call_a_phrase(seed, top_k):
     rng = np.random.default_rng(seed)
     count = int(rng.integers(1, 200))
-    boxes = torch.from_numpy(random_boxes(rng, 2, count)) * torch.tensor(rng.uniform(0.9, 1.1)).float()
+    boxes = (
+        torch.from_numpy(random_boxes(rng, 2, count)) * torch.tensor(rng.uniform(0.9, 1.1)).float()
+    )
     scores = torch.from_numpy(rng.normal(size=(2, 9, count)).astype("f4"))
     scores[scores < torch.linspace(-3, 3, 9)[:, None]] = -torch.inf
     kept, index = nms_per_phrase(scores, suppression_matrix(boxes, 0.31), top_k)

@@ -31,7 +31,9 @@ def assert_equals_transformers(name, image, size):
     tokens = AutoTokenizer.from_pretrained(folder)(texts, padding=True, return_tensors="pt")
     with torch.no_grad():
         theirs = OwlViTForObjectDetection.from_pretrained(folder)(**pixels, **tokens)
-    boxes = box_convert(theirs.pred_boxes[0], "cxcywh", "xyxy") * torch.tensor(image.shape[1::-1] * 2)
+    boxes = box_convert(theirs.pred_boxes[0], "cxcywh", "xyxy") * torch.tensor(
+        image.shape[1::-1] * 2
+    )
     order = torch.cdist(regions.boxes[0], boxes, p=1).argmin(1)
     assert len(set(order.tolist())) == len(boxes)
     torch.testing.assert_close(regions.boxes[0], boxes[order], atol=0.01, rtol=0)
@@ -119,6 +121,8 @@ def test_phrases_that_differ_by_one_word_are_learned(tmp_path):
     fine_tune("dbnet_owlvit_b32_frozen", DEFAULT_MODEL, data, model__preprocessing__short_side=768)
 
     unseen = [f"{number}.png" for number in range(18, 24)]
-    for result, pair in zip(PhraseInferencer("run")(unseen, texts, top_k=1), boxes[18:], strict=True):
+    for result, pair in zip(
+        PhraseInferencer("run")(unseen, texts, top_k=1), boxes[18:], strict=True
+    ):
         for detection, box in zip(result["detections"], pair, strict=True):
             assert plain_iou(detection["box"], box) > 0.5

@@ -30,7 +30,9 @@ def odvg_line(name, *regions, **extra):
 
 
 def coco(annotations, **extra):
-    images = [{"id": i, "file_name": f"{n}.jpg", "width": 64, "height": 48} for i, n in enumerate("abc")]
+    images = [
+        {"id": i, "file_name": f"{n}.jpg", "width": 64, "height": 48} for i, n in enumerate("abc")
+    ]
     categories = [{"id": 7, "name": "A dog"}, {"id": 9, "name": "red_ball"}]
     return {"images": images, "annotations": annotations, "categories": categories} | extra
 
@@ -38,7 +40,9 @@ def coco(annotations, **extra):
 def test_genome_version_1_0_in_two_folders(tmp_path):
     big = 2**40
     region = {"id": 5, "image": 1, "phrase": "A dog.", "x": 1, "y": 2, "width": 10, "height": 20}
-    write(tmp_path / "region_descriptions_v1.json", [{"id": i, "regions": [region]} for i in (1, big)])
+    write(
+        tmp_path / "region_descriptions_v1.json", [{"id": i, "regions": [region]} for i in (1, big)]
+    )
     write(tmp_path / "image_data_v1.json", [{"id": 1, "width": 64, "height": 48, "coco_id": None}])
     save_image(tmp_path / "VG_100K" / "1.jpg")
     write(tmp_path / "VG_100K" / f"{big}.jpg", "")
@@ -52,7 +56,10 @@ def test_genome_as_people_save_it(tmp_path):
     folder = write_genome(tmp_path / "mes données", {1: [("a dog", 1, 2, 10, 20)], 2: []})
     region = {"phrase": "a dog", "x": "1", "y": 2.0, "width": 10.0, "height": "20"}
     entries = [{"image_id": "1", "regions": [region]}, {"id": 2.0, "regions": []}]
-    write(folder / "region_descriptions.json", "\ufeff" + json.dumps(entries, indent=1).replace("\n", "\r\n"))
+    write(
+        folder / "region_descriptions.json",
+        "\ufeff" + json.dumps(entries, indent=1).replace("\n", "\r\n"),
+    )
     write(folder / "splits.json", '\ufeff{"Train": ["1"], "validation": [2.0]}\n\n')
     table = open_table(folder)
     assert rows_of(table) == [("1.jpg", "a dog", [1, 2, 11, 22])]
@@ -73,7 +80,10 @@ def test_odvg_merges_the_records_of_a_photo(photos):
 
 
 def test_odvg_detection_with_a_label_map(photos):
-    instances = [{"bbox": [1, 2, 11, 22], "label": 0}, {"bbox": [5, 5, 9, 9], "category": "red ball"}]
+    instances = [
+        {"bbox": [1, 2, 11, 22], "label": 0},
+        {"bbox": [5, 5, 9, 9], "category": "red ball"},
+    ]
     path = write(photos / "d.jsonl", {"filename": "a.jpg", "detection": {"instances": instances}})
     with pytest.raises(InputError, match="line 1: label 0 has no name"):
         open_table(path)
@@ -94,7 +104,14 @@ def test_coco_with_a_crowd(photos):
 def test_mdetr_spans_and_referring_expressions(photos):
     captions = [("a", "A dog and a red ball", "flickr"), ("b", "a dog", "refcoco+")]
     images = [
-        {"id": i, "file_name": f"{name}.jpg", "height": "48", "width": "64", "caption": c, "dataset_name": d}
+        {
+            "id": i,
+            "file_name": f"{name}.jpg",
+            "height": "48",
+            "width": "64",
+            "caption": c,
+            "dataset_name": d,
+        }
         for i, (name, c, d) in enumerate(captions)
     ]
     annotations = [
@@ -140,9 +157,14 @@ def test_all_formats_give_the_same_rows(tmp_path, seed):
     as_coco = {
         "images": [{"id": i, "file_name": f"{i}.jpg"} for i in regions],
         "categories": [{"id": n, "name": text} for n, text in enumerate(texts)],
-        "annotations": [{"image_id": i, "category_id": texts.index(p), "bbox": b} for i, p, *b in flat],
+        "annotations": [
+            {"image_id": i, "category_id": texts.index(p), "bbox": b} for i, p, *b in flat
+        ],
     }
-    for path in (write(tmp_path / "o.jsonl", "\n".join(lines)), write(tmp_path / "c.json", as_coco)):
+    for path in (
+        write(tmp_path / "o.jsonl", "\n".join(lines)),
+        write(tmp_path / "c.json", as_coco),
+    ):
         assert Counter(map(str, rows_of(open_table(path)))) == Counter(map(str, rows_of(genome)))
     assert len(rows_of(genome)) == len(flat)
 

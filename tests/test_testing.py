@@ -6,7 +6,6 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import pytest
 from helpers import options, run, write
 from scipy.io import savemat
 
@@ -54,10 +53,15 @@ def test_official_queries_and_edgeboxes(model, scenes, tmp_path):
     table = open_table(scenes)
     for image, image_id in enumerate(table.image_ids):
         x1, y1, x2, y2 = table.boxes[table.regions_of(image)].T
-        savemat(tmp_path / f"{image_id}.mat", {"bbs": np.stack([x1 + 1, y1 + 1, x2 - x1, y2 - y1], 1)})
+        savemat(
+            tmp_path / f"{image_id}.mat", {"bbs": np.stack([x1 + 1, y1 + 1, x2 - x1, y2 - y1], 1)}
+        )
     official = measure(model, "out/protocol", "--images", scenes, "--proposals", tmp_path)
     assert official["query_sets"] == "official" and official["localization"]["median_iou"] == 1
-    assert official["detection"]["level_2"]["num_queries"] == built["detection"]["level_2"]["num_queries"]
+    assert (
+        official["detection"]["level_2"]["num_queries"]
+        == built["detection"]["level_2"]["num_queries"]
+    )
 
 
 def test_an_unreadable_image_is_a_miss(model, scenes, tmp_path):
@@ -91,7 +95,9 @@ def test_a_calibrated_threshold_holds_on_unseen_scenes(model, demo_dir, tmp_path
     from dbnet_mm.apis.testing import run_test
 
     data = demo_dir / "generated_scenes"
-    assert run("calibrate", "--model", model, "--data", data, "--precision", 0.8, "--out", "new") == 0
+    assert (
+        run("calibrate", "--model", model, "--data", data, "--precision", 0.8, "--out", "new") == 0
+    )
     card = open_model("new").card
     assert card.calibration["precision"] >= 0.8 and card.calibration["absent_queries"] > 0
     assert (tmp_path / "new/calibration.png").is_file()

@@ -73,7 +73,9 @@ def phased(tmp_path, monkeypatch):
 
 def train(data, *flags, **settings):
     settings = {"train_cfg__max_iters": 4, "log_level": "WARNING"} | settings
-    return run("train", "dbnet_demo", "--data", data, "--work-dir", "run", *flags, *options(**settings))
+    return run(
+        "train", "dbnet_demo", "--data", data, "--work-dir", "run", *flags, *options(**settings)
+    )
 
 
 def assert_same_weights(first, second):
@@ -106,8 +108,12 @@ def test_a_killed_run_resumes_to_the_same_weights(phased, scenes, monkeypatch):
         assert subprocess.run(command, env=os.environ | {"DIE_SAVING": step}).returncode == 9
 
     loads, load = [], VisualGenomePhraseDataset._train_sample
-    monkeypatch.setattr(VisualGenomePhraseDataset, "_train_sample", lambda *a: loads.append(a) or load(*a))
-    assert run("train", *flags, "broken", "--resume", *options(train_dataloader__num_workers=0)) == 0
+    monkeypatch.setattr(
+        VisualGenomePhraseDataset, "_train_sample", lambda *a: loads.append(a) or load(*a)
+    )
+    assert (
+        run("train", *flags, "broken", "--resume", *options(train_dataloader__num_workers=0)) == 0
+    )
     assert len(loads) == 4  # two steps of two images
     assert_same_weights("whole", "broken")
     assert not list(Path("broken").glob(".draft*"))
@@ -133,10 +139,14 @@ def test_ranks_measure_what_one_process_does(phased, scenes, model, monkeypatch)
         return ["--data", scenes, "--json", f"{name}.json", "--results", name, *settings]
 
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    subprocess.run([sys.executable, ROOT / "tools/test.py", phased, model, *flags("one")], check=True)
+    subprocess.run(
+        [sys.executable, ROOT / "tools/test.py", phased, model, *flags("one")], check=True
+    )
     padded = flags("two", test_dataloader__sampler__round_up=True)
-    subprocess.run([ROOT / "tools/dist_test.sh", phased, model, "2", *padded], check=True, timeout=300)
-    srun = 'while [[ $1 == --* ]]; do shift; done\nexport SLURM_NTASKS=2 MASTER_PORT=$PORT\n'
+    subprocess.run(
+        [ROOT / "tools/dist_test.sh", phased, model, "2", *padded], check=True, timeout=300
+    )
+    srun = "while [[ $1 == --* ]]; do shift; done\nexport SLURM_NTASKS=2 MASTER_PORT=$PORT\n"
     srun += 'for i in 0 1; do SLURM_PROCID=$i SLURM_LOCALID=$i "$@" & done\nwait -n && wait -n\n'
     write(Path("bin/srun"), f"#!/usr/bin/env bash\n{srun}").chmod(0o755)
     monkeypatch.setenv("PATH", str(Path("bin").resolve()), prepend=os.pathsep)
@@ -173,12 +183,18 @@ def test_batches_without_regions_train_without_nan(tmp_path):
     images = {1: [("a dog", 1, 1, 20, 20)], 2: [], 3: [], 4: [("outside", 900, 900, 5, 5)], 5: []}
     data = write_genome(tmp_path / "data", images, {"train": list(images)})
     write(data / "images/5.jpg", "not a photo")
-    assert train(data, train_dataloader__batch_size=1, model__train_cfg__sampler__num_outside=0) == 0
+    assert (
+        train(data, train_dataloader__batch_size=1, model__train_cfg__sampler__num_outside=0) == 0
+    )
     assert all(w.isfinite().all() for w in load_file("run/model/model.safetensors").values())
 
 
 def test_three_lines_of_odvg_train_and_test(tmp_path, capsys):
-    regions = [[], [["cups", [[1, 1, 20, 20], [30, 9, 50, 40]]]], [["x", [9, 9, 2, 2]], ["cups", [5, 5, 30, 30]]]]
+    regions = [
+        [],
+        [["cups", [[1, 1, 20, 20], [30, 9, 50, 40]]]],
+        [["x", [9, 9, 2, 2]], ["cups", [5, 5, 30, 30]]],
+    ]
     lines = []
     for number, found in enumerate(regions):
         save_image(tmp_path / f"{number}.jpg")
@@ -195,7 +211,9 @@ def test_three_lines_of_odvg_train_and_test(tmp_path, capsys):
 
 def test_the_best_model_may_be_the_starting_one(scenes, model, capsys):
     settings = {"optim_wrapper__optimizer__rest__lr": 0.1, "log_level": "INFO"}
-    assert train(scenes, load_from=model, default_hooks__model_folder__keep_best=True, **settings) == 0
+    assert (
+        train(scenes, load_from=model, default_hooks__model_folder__keep_best=True, **settings) == 0
+    )
     assert_same_weights("run", model.parent)
     printed = capsys.readouterr().out
     assert "Before training (iteration 0)" in printed and "Kept model (iteration 0)" in printed

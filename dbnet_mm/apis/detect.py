@@ -9,13 +9,12 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from tqdm import tqdm
 
 from dbnet_mm.apis.drawing import Mark, draw_marks, save_picture
 from dbnet_mm.apis.inferencer import Detection, PhraseInferencer, Result
 from dbnet_mm.data.images import ImageError
-from dbnet_mm.files import atomic_file, refuse_overwrite
-from dbnet_mm.progress import printable, progress
+from dbnet_mm.files import atomic_file, check_output
+from dbnet_mm.progress import printable, progress, say
 
 _MAX_DRAWN = 100
 
@@ -68,20 +67,20 @@ def detect(
         lines = None
         if json_file:
             folder = inferencer.stored.folder
-            refuse_overwrite(json_file, [*images, *(folder.iterdir() if folder else ())])
+            check_output(json_file, [*images, *(folder.iterdir() if folder else ())])
             draft = stack.enter_context(atomic_file(json_file))
             lines = stack.enter_context(draft.open("w", encoding="utf-8"))
         outcomes = inferencer.stream(images, texts, threshold, top_k)
         for outcome in progress(outcomes, "Detecting", len(images)):
             if isinstance(outcome, ImageError):
                 failures += 1
-                tqdm.write(f"error: {printable(str(outcome))}", sys.stderr)
+                say(f"error: {printable(str(outcome))}", sys.stderr)
                 continue
             result, pixels = outcome
             if lines:
                 lines.write(json.dumps(result) + "\n")
             if json_file != Path("/dev/stdout"):
-                tqdm.write(_describe(result))
+                say(_describe(result))
             if out_dir:
                 path = _picture_path(out_dir, str(result["image"]), taken)
                 save_picture(draw_detections(pixels, result["detections"]), path)

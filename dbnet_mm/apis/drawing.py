@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from dbnet_mm.errors import InputError
 from dbnet_mm.files import PathLike, atomic_file
 
 # Dark enough for white text.
@@ -115,5 +116,7 @@ def contact_sheet(pictures: Sequence[Image.Image], columns: int = 4) -> Image.Im
 
 
 def save_picture(picture: Image.Image, path: PathLike) -> None:
+    if Path(path).suffix.lower() not in (".jpg", ".jpeg", ".png", ".webp"):
+        raise InputError(f"{path}: a picture's name must end in .jpg, .png or .webp.")
     with atomic_file(path) as draft:
-        picture.save(draft, None if draft.suffix else "PNG", quality=90)
+        picture.save(draft, quality=90)

@@ -13,7 +13,7 @@ from dbnet_mm.evaluation.file_scoring import score_file
 from dbnet_mm.evaluation.protocol_files import PROTOCOL_FOLDER, Origin, read_origin
 from dbnet_mm.evaluation.result_files import result_file
 from dbnet_mm.evaluation.scoring import Scores
-from dbnet_mm.files import PathLike, refuse_overwrite, write_json
+from dbnet_mm.files import PathLike, check_output, write_json
 
 
 def _require_match(folder: Path, origin: Origin, stored: PhraseTable, source: PhraseTable) -> None:
@@ -62,7 +62,7 @@ def evaluate(
     if not len(images):
         raise InputError(f"{table.info['source']}: the {split} split has no images.")
     if json:
-        refuse_overwrite(json, inputs)
+        check_output(json, inputs)
     sets = query_sets(table, images, max(files))
     if origin:
         sets = replace(sets, official=origin.official_queries)

@@ -45,7 +45,7 @@ class _PhraseEncoder(nn.Module):
 def _max_roi_pool(features: Any, rois: Any, scale: float, height: int, width: int) -> Any:
     """onnxscript's own translation of torchvision's ``roi_pool`` has another signature."""
     pooled = opset18.MaxRoiPool(features, rois, pooled_shape=[height, width], spatial_scale=scale)
-    return pooled, None
+    return pooled, opset18.Identity(pooled)  # in place of the indices, which nothing reads
 
 
 def _write(
@@ -92,14 +92,22 @@ def export(stored: StoredModel, folder: Path) -> None:
     token_axes = {0: free} if is_characters else {0: free, 1: Dim.AUTO}
 
     with atomic_folder(folder) as draft:
-        _write(_RegionEncoder(detector), region_inputs, ["boxes", "features"], draft / "regions.onnx")
+        _write(
+            _RegionEncoder(detector), region_inputs, ["boxes", "features"], draft / "regions.onnx"
+        )
         phrase_inputs = {"tokens": (tokens, token_axes)}
-        _write(_PhraseEncoder(detector), phrase_inputs, ["weights", "biases"], draft / "phrases.onnx")
+        _write(
+            _PhraseEncoder(detector), phrase_inputs, ["weights", "biases"], draft / "phrases.onnx"
+        )
         if tokenizer := encoder.files().get("tokenizer.json"):
             (draft / "tokenizer.json").write_bytes(tokenizer)
         settings = {
             "format_version": FORMAT_VERSION,
-            "tokens": "characters" if is_characters else "tokenizer.json" if tokenizer else "custom",
+            "tokens": "characters"
+            if is_characters
+            else "tokenizer.json"
+            if tokenizer
+            else "custom",
             "length": getattr(encoder, "length", None),
             "needs_boxes": needs_boxes,
             "nms_iou": detector.test_cfg["nms_iou"],

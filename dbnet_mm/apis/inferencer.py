@@ -177,7 +177,10 @@ class PhraseInferencer:
                         yield pixels
                         continue
                     name, (height, width) = inputs.name_of(items[i]), pixels.shape[:2]
-                    yield Result(image=name, width=width, height=height, detections=found[i]), pixels
+                    yield (
+                        Result(image=name, width=width, height=height, detections=found[i]),
+                        pixels,
+                    )
 
     def __call__(
         self,

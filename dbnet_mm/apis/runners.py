@@ -1,4 +1,4 @@
-"""Building the Runner, on one process or many."""
+"""Building the Runner."""
 
 import itertools
 import logging
@@ -6,9 +6,7 @@ import os
 from pathlib import Path
 
 import numpy as np
-import torch
 from mmengine.config import Config
-from mmengine.dist import init_dist, is_distributed
 from mmengine.registry import RUNNERS
 from mmengine.runner import Runner
 
@@ -25,32 +23,6 @@ _RUNS = itertools.count(1)
 def _is_for_users(record: logging.LogRecord) -> bool:
     """mmengine warns about its own use of its file backends at every checkpoint."""
     return not str(record.msg).startswith(('"FileClient"', '"HardDiskBackend"'))
-
-
-def join_ranks(cfg: Config, launcher: str) -> None:
-    """Start the process group. mmengine would do it too, but only on GPUs."""
-    cfg.launcher = launcher
-    if launcher == "none" or is_distributed():
-        return
-    if torch.cuda.is_available():
-        init_dist(launcher, **cfg.get("env_cfg", {}).get("dist_cfg", {}))
-        return
-    if launcher == "slurm":
-        for ours, theirs in (
-            ("RANK", "PROCID"),
-            ("WORLD_SIZE", "NTASKS"),
-            ("LOCAL_RANK", "LOCALID"),
-        ):
-            os.environ.setdefault(ours, os.environ[f"SLURM_{theirs}"])
-        os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
-        os.environ.setdefault("MASTER_PORT", "29500")
-    torch.distributed.init_process_group("gloo")
-    cfg.model_wrapper_cfg = {
-        "type": "MMDistributedDataParallel",
-        "device_ids": None,
-        "broadcast_buffers": False,
-        "find_unused_parameters": cfg.get("find_unused_parameters", False),
-    }
 
 
 def make_runner(cfg: Config) -> Runner:

@@ -14,7 +14,8 @@ from mmengine.dist import broadcast_object_list, is_main_process
 from dbnet_mm.apis.config import point_at_data, table_of
 from dbnet_mm.apis.data_options import DataOptions
 from dbnet_mm.apis.pictures import ResultPictureHook
-from dbnet_mm.apis.runners import join_ranks, log_data, make_runner
+from dbnet_mm.apis.ranks import join_ranks
+from dbnet_mm.apis.runners import log_data, make_runner
 from dbnet_mm.data.queries import LEVELS
 from dbnet_mm.data.table import PhraseTable
 from dbnet_mm.engine.checkpoints import data_marks
@@ -26,7 +27,7 @@ from dbnet_mm.evaluation.plots import save_plots
 from dbnet_mm.evaluation.protocol_files import ORIGIN_FILE, PROTOCOL_FOLDER, write_protocol
 from dbnet_mm.evaluation.result_files import result_file
 from dbnet_mm.evaluation.scoring import Scores
-from dbnet_mm.files import PathLike, atomic_file, refuse_overwrite, write_json
+from dbnet_mm.files import PathLike, atomic_file, check_output, write_json
 from dbnet_mm.models.building import SkipRandomInit
 
 
@@ -78,7 +79,7 @@ def _check_outputs(outputs: Outputs, table: PhraseTable, model: StoredModel) -> 
     inputs = [*table.info["files"], *([model.weights_file] if model.weights_file else [])]
     inputs += list(model.folder.iterdir()) if model.folder else []
     for output in filter(None, (outputs.json, outputs.pickle)):
-        refuse_overwrite(output, inputs)
+        check_output(output, inputs)
     if outputs.results and (protocol := Path(outputs.results) / PROTOCOL_FOLDER).exists():
         is_source = Path(table.info["source"]).is_relative_to(protocol.resolve())
         if is_source or not protocol.with_name(ORIGIN_FILE).is_file():

@@ -2,24 +2,22 @@
 
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from filelock import FileLock, Timeout
 from mmengine.config import Config
 from mmengine.dist import broadcast_object_list, is_main_process
 from mmengine.runner import Runner
 
 from dbnet_mm.apis.config import point_at_data, table_of
 from dbnet_mm.apis.data_options import DataOptions
-from dbnet_mm.apis.runners import join_ranks, log_data, make_runner
+from dbnet_mm.apis.ranks import join_ranks
+from dbnet_mm.apis.runners import log_data, make_runner
 from dbnet_mm.data.table import PhraseTable
 from dbnet_mm.engine.checkpoints import POINTER_FILE, SAFE_SCHEME, list_checkpoints
 from dbnet_mm.engine.validation import HISTORY_FILE, MODEL_FOLDER, PLOT_FILE
 from dbnet_mm.errors import InputError
-from dbnet_mm.files import remove_drafts
+from dbnet_mm.files import remove_drafts, sole_use_of
 from dbnet_mm.models.precision import gains_from_bfloat16
 
 
@@ -72,21 +70,6 @@ def _starting_point(cfg: Config) -> tuple[bool, str | None]:
     return resume, _set_aside_earlier_run(work_dir, load_from)
 
 
-@contextmanager
-def _sole_use_of(work_dir: Path) -> Iterator[None]:
-    work_dir.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(work_dir / ".lock", blocking=False)
-    try:
-        if is_main_process():
-            lock.acquire()
-    except Timeout:
-        raise InputError(f"Another run is training in {work_dir}. Choose a --work-dir.") from None
-    try:
-        yield
-    finally:
-        lock.release()
-
-
 def use_float16_if_needed(cfg: Config) -> None:
     """``--amp``. Mixed precision is the default already, except on GPUs without bfloat16."""
     if torch.cuda.is_available() and not gains_from_bfloat16(torch.device("cuda")):
@@ -109,7 +92,7 @@ def train(
     elif resume:
         cfg.resume, cfg.load_from = True, resume
     join_ranks(cfg, launcher)
-    with _sole_use_of(Path(cfg.work_dir)):
+    with sole_use_of(Path(cfg.work_dir), is_main_process()):
         start: list = [_starting_point(cfg) if is_main_process() else None]
         broadcast_object_list(start)
         cfg.resume, weights = start[0]

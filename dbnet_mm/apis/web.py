@@ -112,7 +112,9 @@ def _detect_tab(page: Page) -> None:
             start = round(page.inferencer.threshold, 3)
             threshold = gr.Slider(0, 1, start, step=0.001, label="Threshold")
         with gr.Column():
-            picture = gr.Image(label="Result", interactive=False, format="jpeg", buttons=["download"])
+            picture = gr.Image(
+                label="Result", interactive=False, format="jpeg", buttons=["download"]
+            )
             listing = gr.Textbox(label="Found", interactive=False, max_lines=12)
     upload.change(page.load, [upload, text, threshold], [photo, picture, listing])
     gr.on(

@@ -1,6 +1,9 @@
 """The ``dbnet-mm`` command. Nothing heavy is imported until a subcommand runs."""
 
 import argparse
+import atexit
+import gc
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -8,6 +11,10 @@ from collections.abc import Sequence
 from dbnet_mm import __version__
 from dbnet_mm.cli import experiments, photos
 from dbnet_mm.errors import InputError, TrainingDiverged
+
+_HEADLESS_HINT = """OpenCV's desktop build cannot load here. Use the headless one:
+  pip uninstall -y opencv-python
+  pip install --force-reinstall --no-deps opencv-python-headless"""
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -29,6 +36,10 @@ def _message(error: Exception) -> str:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(arguments)
+    # Importing torch makes a million lasting objects, which are not worth scanning.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    logging.raiseExceptions = False  # a full disk is reported once, not for each line of the log
     try:
         return args.run(args) or 0
     except BrokenPipeError:  # as in `dbnet-mm detect ... | head`
@@ -36,6 +47,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141
     except (InputError, TrainingDiverged, OSError) as error:
         print(f"error: {_message(error)}", file=sys.stderr)
+        return 1
+    except ImportError as error:
+        if "libGL" not in str(error) and "libgthread" not in str(error):
+            raise
+        print(f"error: {error}\n{_HEADLESS_HINT}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

@@ -105,10 +105,12 @@ def add_device(parser: ArgumentParser) -> None:
     )
 
 
-def inferencer(args: Namespace, default_model: str | None = None) -> "PhraseInferencer":
+def precision(args: Namespace) -> str:
+    return "fp32" if args.fp32 else "auto"
+
+
+def inferencer(args: Namespace) -> "PhraseInferencer":
     from dbnet_mm.apis.inferencer import PhraseInferencer
 
     import_modules(args.imports)
-    return PhraseInferencer(
-        args.model or default_model, args.device, "fp32" if args.fp32 else "auto"
-    )
+    return PhraseInferencer(args.model, args.device, precision(args))

@@ -3,9 +3,15 @@
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dbnet_mm.cli import flags
 from dbnet_mm.errors import InputError, import_modules, require_extra
+
+if TYPE_CHECKING:
+    from dbnet_mm.apis.index import PhraseIndex
+
+_INDEX_MODEL = "the index's, else google/owlvit-base-patch32"
 
 
 def _failure_status(failures: int, total: int) -> int:
@@ -30,13 +36,13 @@ def _detect(parser: ArgumentParser) -> None:
 
     def run(args: Namespace) -> int:
         from dbnet_mm.apis import inputs
-        from dbnet_mm.files import refuse_overwrite
+        from dbnet_mm.files import check_output
 
         listed = inputs.read_phrases(args.texts_file) if args.texts_file else []
         if not (texts := inputs.checked_phrases([*args.text, *listed])):
             raise InputError("Give at least one phrase, with --text or in a --texts-file.")
         if args.json and args.texts_file:
-            refuse_overwrite(args.json, [args.texts_file])
+            check_output(args.json, [args.texts_file])
         images = [Path(str(image)) for image in inputs.expand_images(args.images)]
 
         from dbnet_mm.apis.detect import detect
@@ -48,12 +54,76 @@ def _detect(parser: ArgumentParser) -> None:
     parser.set_defaults(run=run)
 
 
+def _open_index(args: Namespace, must_exist: bool) -> "PhraseIndex":
+    require_extra("faiss", "search")
+    if must_exist and not args.index.is_dir():
+        raise InputError(f"The index {args.index} does not exist. Make it with `dbnet-mm index`.")
+    from dbnet_mm.apis.index import PhraseIndex
+
+    import_modules(args.imports)
+    regions = getattr(args, "regions", None)
+    return PhraseIndex(args.index, args.model, regions, args.device, flags.precision(args))
+
+
+def _index(parser: ArgumentParser) -> None:
+    """Store a folder's region features for search, or bring them up to date."""
+    parser.add_argument("folder", type=Path, metavar="FOLDER")
+    parser.add_argument("--index", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--regions", type=flags.positive_int, help="kept a photo; default: 88")
+    parser.add_argument(
+        "--prune", action="store_true", help="drop photos of empty or missing folders"
+    )
+    flags.add_model(parser, _INDEX_MODEL)
+    flags.add_device(parser)
+
+    def run(args: Namespace) -> int:
+        from dbnet_mm.apis.ranks import join_torchrun
+        from dbnet_mm.progress import printable
+
+        is_first = join_torchrun() == 0
+        update = _open_index(args, must_exist=False).update(args.folder, args.prune)
+        if not is_first:
+            return 0
+        for problem in update.unreadable:
+            print(f"error: {printable(problem)}", file=sys.stderr)
+        for folder, count in update.offline.items():
+            print(
+                f"{printable(folder)} may be unmounted, so its {count:,} photos stay. See --prune."
+            )
+        counts = update.added, update.removed, update.unchanged
+        print("{:,} added or changed, {:,} removed, {:,} unchanged".format(*counts))
+        failures = len(update.unreadable)
+        return _failure_status(failures, failures + update.added + update.unchanged)
+
+    parser.set_defaults(run=run)
+
+
+def _search(parser: ArgumentParser) -> None:
+    """Find the indexed photos that best show a phrase."""
+    parser.add_argument("phrase", metavar="PHRASE")
+    parser.add_argument("--index", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--top-k", type=flags.positive_int, default=10, metavar="K")
+    parser.add_argument("--threshold", type=float, default=0.0, help="the least score")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write JSON Lines")
+    parser.add_argument("--sheet", type=Path, metavar="FILE.jpg", help="draw a contact sheet")
+    flags.add_model(parser, "the index's")
+    flags.add_device(parser)
+
+    def run(args: Namespace) -> None:
+        hits = _open_index(args, must_exist=True).search(args.phrase, args.top_k, args.threshold)
+        from dbnet_mm.apis.search import report_hits
+
+        report_hits(hits, args.json, args.sheet)
+
+    parser.set_defaults(run=run)
+
+
 def _serve(parser: ArgumentParser) -> None:
     """Try a model, or search an index, in the browser."""
     parser.add_argument("--index", type=Path, metavar="DIR", help="add a search tab for this index")
     parser.add_argument("--host", default="127.0.0.1", help="default: this machine only")
     parser.add_argument("--port", type=flags.positive_int, default=7860)
-    flags.add_model(parser, "the index's, else google/owlvit-base-patch32")
+    flags.add_model(parser, _INDEX_MODEL)
     flags.add_device(parser)
 
     def run(args: Namespace) -> None:
@@ -61,7 +131,9 @@ def _serve(parser: ArgumentParser) -> None:
         from dbnet_mm.apis.web import Page, serve
 
         index = _open_index(args, must_exist=True) if args.index else None
-        serve(Page(index.inferencer if index else flags.inferencer(args), index), args.host, args.port)
+        serve(
+            Page(index.inferencer if index else flags.inferencer(args), index), args.host, args.port
+        )
 
     parser.set_defaults(run=run)
 
@@ -83,4 +155,4 @@ def _export(parser: ArgumentParser) -> None:
     parser.set_defaults(run=run)
 
 
-COMMANDS = (_detect, _serve, _export)
+COMMANDS = (_detect, _index, _search, _serve, _export)

@@ -5,6 +5,8 @@ builds only types that are registered already.
 """
 
 import copy
+import hashlib
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +24,7 @@ from dbnet_mm.files import PathLike, atomic_folder, read_json, restore_folder, w
 from dbnet_mm.models import DBNetDetector
 from dbnet_mm.models.building import SkipRandomInit, build
 from dbnet_mm.models.owlvit import DEFAULT_MODEL, DEFAULT_THRESHOLD, published_model
-from dbnet_mm.models.weight_files import WEIGHTS_FILE, load_weights, read_tensors
+from dbnet_mm.models.weight_files import WEIGHTS_FILE, load_weights, locate, read_tensors
 
 FORMAT_VERSION = 1
 CARD_FILE = "model.json"
@@ -51,6 +53,17 @@ class StoredModel:
         content = read_tensors(self.weights_file) if self.weights_file else {}
         return content.get("state_dict", content)
 
+    def fingerprint(self) -> str:
+        """Identifies the weights and the settings that scores depend on, wherever they lie."""
+        digest = hashlib.sha256(
+            json.dumps(self.card.model["preprocessing"], sort_keys=True).encode()
+        )
+        path = self.weights_file or locate(self.name, [WEIGHTS_FILE]) / WEIGHTS_FILE
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+        return digest.hexdigest()
+
     def load_into(self, detector: DBNetDetector) -> None:
         if self.weights_file:
             load_weights(detector, self.weights(), self.name)
@@ -72,11 +85,8 @@ class StoredModel:
         return config
 
     def build(self, **overrides: Any) -> DBNetDetector:
-        try:
-            with SkipRandomInit():
-                detector = build(self.config() | overrides)
-        except (TypeError, KeyError) as error:
-            raise InputError(f"{self.name}: its model settings are not valid ({error}).") from error
+        with SkipRandomInit():
+            detector = build(self.config() | overrides)
         self.load_into(detector)
         return detector.eval()
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from dbnet_mm.errors import InputError
 from dbnet_mm.models.building import build
-from dbnet_mm.models.precision import full_precision
+from dbnet_mm.models.precision import full_precision, is_fast_cpu
 from dbnet_mm.models.structures import Classifiers, PhraseBatch, Regions
 
 _STARTING_SLOPES = (0.1, 0.15)
@@ -17,8 +17,17 @@ _STARTING_SLOPES = (0.1, 0.15)
 
 def classify(classifiers: Classifiers, features: Tensor) -> Tensor:
     """Logits (B, T, R) in float32: bfloat16 could not tell close scores apart."""
+    weights = classifiers.weights
     with full_precision(features.device):
-        logits = classifiers.weights.float() @ features.float().mT
+        is_bfloat16 = weights.dtype == features.dtype == torch.bfloat16
+        if is_bfloat16 and is_fast_cpu(features.device) and not torch.is_grad_enabled():
+            # The product sums in float32 and rounds once, so a second one recovers what was
+            # rounded off. The two take half the time of one in float32.
+            weights = weights.expand(len(features), -1, -1)
+            rounded = torch.bmm(weights, features.mT)
+            logits = rounded.float().add_(torch.baddbmm(rounded, weights, features.mT, beta=-1))
+        else:
+            logits = weights.float() @ features.float().mT
         return logits.add_(classifiers.biases[..., None])
 
 

@@ -25,10 +25,10 @@ from dbnet_mm.models.rpn import masked_mean
 from dbnet_mm.models.sampler import RegionTextSampler
 from dbnet_mm.models.structures import ImageBatch, Regions
 from dbnet_mm.models.weight_files import WEIGHTS_FILE, check_fit, locate, read_tensors
-from dbnet_mm.ops.boxes import Boxes, nearest_boxes, take
+from dbnet_mm.ops.boxes import Boxes, clip_boxes, nearest_boxes, take
 
 DEFAULT_MODEL = "google/owlvit-base-patch32"
-DEFAULT_THRESHOLD = 0.1
+DEFAULT_THRESHOLD = 0.177  # its best F1 on Flickr30k Entities; see docs/accuracy.md
 _FILES = ("config.json", WEIGHTS_FILE, "tokenizer_config.json", "vocab.json", "merges.txt")
 _OPTIONAL_FILES = ("special_tokens_map.json", "tokenizer.json")
 
@@ -107,6 +107,7 @@ class OwlViTRegionPathway(RegionPathway):
     """
 
     float32_parts = ("class_head", "box_head")
+    packed_parts = ("tower",)
     box_bias: Tensor
 
     def __init__(self, pretrained: str = DEFAULT_MODEL, box_loss_weight: float = 1.0) -> None:
@@ -144,7 +145,7 @@ class OwlViTRegionPathway(RegionPathway):
         regions = self._predict(images)
         if boxes is None:
             return regions
-        nearest = nearest_boxes(boxes.xyxy, regions.boxes)
+        nearest = nearest_boxes(*(clip_boxes(b, images.sizes) for b in (boxes.xyxy, regions.boxes)))
         return Regions(boxes.xyxy, take(regions.features, nearest), boxes.valid)
 
     def training_regions(
@@ -162,6 +163,8 @@ class OwlViTRegionPathway(RegionPathway):
 @MODELS.register_module()
 class OwlViTTextEncoder(TextEncoder):
     """The text tower. ``pretrained`` is a Hugging Face name or a folder."""
+
+    packed_parts = ("tower",)
 
     def __init__(self, pretrained: str = DEFAULT_MODEL) -> None:
         from transformers import CLIPTokenizer

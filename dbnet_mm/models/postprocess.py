@@ -34,13 +34,12 @@ def select_boxes(
     padding = torch.where(regions.valid, 0, -torch.inf)[:, None]
     pairs = _CPU_PAIRS if regions.valid.is_cpu else _GPU_PAIRS
     step = max(pairs // regions.valid.numel(), 256)
-    features = regions.features.float()
 
     found = []
     for start in range(0, max(classifiers.biases.shape[-1], 1), step):
         rows = slice(start, start + step)
         part = Classifiers(classifiers.weights[..., rows, :], classifiers.biases[..., rows])
-        logits = classify(part, features).add_(padding)
+        logits = classify(part, regions.features).add_(padding)
         if threshold > 0:
             logits.masked_fill_(logits < floor, -torch.inf)
         scores, index = nms_per_phrase(logits, suppression, top_k)

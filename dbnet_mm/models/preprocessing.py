@@ -70,7 +70,9 @@ class ImagePreprocessor(nn.Module):
         pixels = image.permute(1, 2, 0)[None].permute(0, 3, 1, 2)
         if self.interpolation == "bicubic":
             return resize_bicubic(pixels, shape)
-        return F.interpolate(pixels.float(), shape, mode=self.interpolation, antialias=self.antialias)
+        return F.interpolate(
+            pixels.float(), shape, mode=self.interpolation, antialias=self.antialias
+        )
 
     def forward(self, images: Sequence[Tensor]) -> ImageBatch:
         """Pads to the largest image; for results independent of the batch, pass one shape."""

@@ -40,8 +40,9 @@ def locate(name: str, files: Sequence[str], optional: Sequence[str] = ()) -> Pat
     """The folder ``name``, or the local copy of that Hugging Face model, fetched if incomplete."""
     if (folder := Path(name).expanduser()).is_dir():
         return folder
-    if name.count("/") != 1 or name.startswith((".", "/", "~")) or name.endswith(_FILE_SUFFIXES):
-        raise InputError(f"The pretrained model {name} does not exist.")
+    is_path = name.startswith((".", "/", "~")) or name.endswith(_FILE_SUFFIXES)
+    if is_path or name.count("/") != 1 or folder.parent.is_dir():
+        raise InputError(f"The model {name} does not exist.")
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
     try:

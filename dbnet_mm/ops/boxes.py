@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+_SAME_BOX_IOU = 0.99
+_NEARLY = 0.75
+
 
 class Boxes(NamedTuple):
     """Each image's boxes, padded to one length."""
@@ -62,8 +65,13 @@ def pairwise_coverage(covers: Tensor, boxes: Tensor) -> Tensor:
 
 
 def nearest_boxes(targets: Tensor, candidates: Tensor) -> Tensor:
-    """For each target (B, G, 4), the index of the candidate (B, R, 4) that overlaps it most."""
-    # The distance decides only among candidates that do not overlap at all.
-    distance = torch.cdist(targets, candidates, p=1)
+    """For each target (B, G, 4), the index of the candidate (B, R, 4) that stands for it.
+
+    Candidates come best first. Of those that overlap nearly as much as any, the first is taken:
+    a detector that predicts sets gives one box of an object a high score and its twins low ones.
+    """
     overlap = pairwise_iou(targets, candidates)
-    return torch.where(overlap > 0, overlap, -distance).argmax(-1)
+    best = overlap.amax(-1, keepdim=True)
+    close = overlap >= torch.where(best > _SAME_BOX_IOU, best, _NEARLY * best)
+    by_distance = torch.cdist(targets, candidates, p=1).argmin(-1)
+    return torch.where(best[..., 0] > 0, close.byte().argmax(-1), by_distance)

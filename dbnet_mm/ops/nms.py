@@ -15,6 +15,15 @@ def suppression_matrix(boxes: Tensor, iou_threshold: float) -> Tensor:
     return torch.where(removes, -torch.inf, 0.0)
 
 
+def _row_maxima(scores: Tensor) -> tuple[Tensor, Tensor]:
+    if not scores.is_cpu:
+        best, index = scores.max(dim=1)
+        return best, index
+    index = torch.from_numpy(scores.numpy().argmax(1))  # vectorized, which torch's is not
+    return scores.gather(1, index[:, None])[:, 0], index
+
+
+@torch.no_grad()
 def nms_per_phrase(
     scores: Tensor, suppression: Tensor, top_k: int | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -39,7 +48,7 @@ def nms_per_phrase(
     masks = torch.empty_like(alive)
     done = 0
     while done < rounds and len(rows):
-        best, box = alive.max(dim=1)
+        best, box = _row_maxima(alive)
         kept_scores[done, rows], kept_boxes[done, rows] = best, box
         done += 1
         if done == rounds:
