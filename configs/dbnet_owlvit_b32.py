@@ -27,7 +27,13 @@ model = dict(
     ),
     region_pathway=dict(type="OwlViTRegionPathway", pretrained="google/owlvit-base-patch32"),
     text_encoder=dict(type="OwlViTTextEncoder", pretrained="google/owlvit-base-patch32"),
-    head=dict(type="DynamicClassifierHead", hidden_channels=[1024], residual=True, dropout=0.0),
+    head=dict(
+        type="DynamicClassifierHead",
+        hidden_channels=[1024],
+        residual=True,
+        retention=0.1,
+        dropout=0.0,
+    ),
     frozen=["text_encoder"],
     train_cfg=dict(
         # Users' phrases often differ by one word, so only overlap prunes. 0.3 turns METEOR on.

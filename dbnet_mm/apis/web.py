@@ -27,7 +27,7 @@ _SHOWN_SIDE = 1280
 _HITS = 24
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class EncodedPhoto:
     """What a visitor's session keeps: the regions, and a picture small enough to redraw at once."""
 

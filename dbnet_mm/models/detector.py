@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ from dbnet_mm.models.precision import PRECISIONS, autocast, store_in_bfloat16, u
 from dbnet_mm.models.preprocessing import ImagePreprocessor
 from dbnet_mm.models.structures import Classifiers, Regions
 from dbnet_mm.ops.boxes import Boxes, clip_boxes, pad_boxes
+
+_REHEARSED = 32  # known phrases in each step
 
 
 @MODELS.register_module()
@@ -87,6 +90,10 @@ class DBNetDetector(BaseModel):
     def device(self) -> torch.device:
         return self.preprocessing.mean.device
 
+    @cached_property
+    def _known_phrases(self) -> Sequence[str]:
+        return self.text_encoder.known_phrases() if self.head.retention else ()
+
     def _autocast(self) -> AbstractContextManager:
         return autocast(self.precision, self.device)
 
@@ -137,11 +144,14 @@ class DBNetDetector(BaseModel):
         tokens = self.text_encoder.tokenize(phrases).to(self.device, non_blocking=True)
         return (self.text_encoder(tokens),)
 
+    def _encode_text(self, phrases: Sequence[str]) -> Tensor:
+        if self.training and "text_encoder" in self.frozen:
+            return self._frozen_text.get(phrases, self._text_vectors)[0]
+        return self._text_vectors(phrases)[0]
+
     def _generate(self, phrases: Sequence[str]) -> Classifiers:
         with self._autocast():
-            if self.training and "text_encoder" in self.frozen:
-                return self.head(*self._frozen_text.get(phrases, self._text_vectors))
-            return self.head(*self._text_vectors(phrases))
+            return self.head(self._encode_text(phrases))
 
     def encode_phrases(self, phrases: Sequence[str]) -> Classifiers:
         """Step 2. In evaluation mode each distinct phrase is encoded once, and remembered."""
@@ -186,6 +196,11 @@ class DBNetDetector(BaseModel):
                 regions, losses = self.region_pathway.training_regions(
                     images, proposals, truths.objects, self.sampler
                 )
+        if self._known_phrases:
+            drawn = torch.randint(len(self._known_phrases), (_REHEARSED,)).tolist()
+            with self._autocast():
+                text = self._encode_text([self._known_phrases[i] for i in drawn])
+                losses["loss_retention"] = self.head.retention_loss(text, regions)
         classifiers = self._generate(phrases.texts)
         # METEOR runs on the CPU, and by now a GPU has its work queued.
         labels = self.assigner.assign(Boxes(regions.boxes, regions.valid), truths, phrases)

@@ -11,6 +11,7 @@ from dbnet_mm.errors import InputError
 from dbnet_mm.models.building import build
 from dbnet_mm.models.precision import full_precision, is_fast_cpu
 from dbnet_mm.models.structures import Classifiers, PhraseBatch, Regions
+from dbnet_mm.ops.reduce import masked_mean
 
 _STARTING_SLOPES = (0.1, 0.15)
 
@@ -43,6 +44,7 @@ class DynamicClassifierHead(nn.Module):
         init_std: draw weights from this normal, as the authors do. None is Kaiming's rule.
         dropout: on region features and on w(t), in training.
         regularizer: the weight of |w(t)|^2 + b(t)^2, averaged over the batch's phrases.
+        retention: the weight of :meth:`retention_loss`, for a residual head.
         loss: config of the loss; by default ``WeightedPairLoss``.
     """
 
@@ -56,14 +58,17 @@ class DynamicClassifierHead(nn.Module):
         init_std: float | None = None,
         dropout: float = 0.3,
         regularizer: float = 1e-8,
+        retention: float = 0.0,
         loss: dict | None = None,
     ) -> None:
         super().__init__()
         if residual and text_channels != region_channels:
             raise InputError("A residual head needs text and region features of one size.")
-        self.residual = residual
+        self.residual, self.retention = residual, retention
         self.dropout, self.regularizer = dropout, regularizer
         self.pair_loss = build(loss or {"type": "WeightedPairLoss"})
+        if retention and not residual:
+            raise InputError("retention needs a residual head.")
         widths = (text_channels, *hidden_channels)
         self.hidden = nn.ModuleList(map(nn.Linear, widths, hidden_channels))
         self.slopes = nn.ParameterList(
@@ -90,6 +95,16 @@ class DynamicClassifierHead(nn.Module):
         weights = self.weight_map(x) + text if self.residual else self.weight_map(x)
         biases = self.bias_map(x)[:, 0] if self.bias_map else torch.zeros_like(x[:, 0])
         return Classifiers(weights, biases.float())
+
+    def retention_loss(self, text: Tensor, regions: Regions) -> Tensor:
+        """How far the head moves the scores of phrases that the data does not teach.
+
+        A shift common to all is free, since the threshold is calibrated afterwards.
+        """
+        weights, biases = self(text)
+        change = classify(Classifiers(weights - text, biases), regions.features.detach())
+        valid = regions.valid[:, None].expand_as(change)
+        return self.retention * masked_mean((change - masked_mean(change, valid)) ** 2, valid)
 
     def losses(
         self, classifiers: Classifiers, regions: Regions, labels: Tensor, phrases: PhraseBatch

@@ -42,6 +42,10 @@ class TextEncoder(Component, ABC):
         """The phrases that ``tokenize`` would cut or lose part of, each with the reason."""
         return {}
 
+    def known_phrases(self) -> Sequence[str]:
+        """A broad sample of what a pretrained encoder knows, which fine-tuning should not undo."""
+        return ()
+
 
 class RegionPathway(Component, ABC):
     """Turns images into boxes with features of ``out_channels``. Boxes are in resized pixels."""

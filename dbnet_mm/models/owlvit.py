@@ -5,6 +5,7 @@ feature = scale x [unit image embedding, shift] and w = [unit text embedding, 1]
 The weights are Google's, not the DBNet authors' or ours.
 """
 
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,14 +22,15 @@ from dbnet_mm.files import read_json
 from dbnet_mm.models.building import SkipRandomInit
 from dbnet_mm.models.interfaces import RegionPathway, TextEncoder
 from dbnet_mm.models.precision import full_precision
-from dbnet_mm.models.rpn import masked_mean
 from dbnet_mm.models.sampler import RegionTextSampler
 from dbnet_mm.models.structures import ImageBatch, Regions
 from dbnet_mm.models.weight_files import WEIGHTS_FILE, check_fit, locate, read_tensors
 from dbnet_mm.ops.boxes import Boxes, clip_boxes, nearest_boxes, take
+from dbnet_mm.ops.reduce import masked_mean
 
 DEFAULT_MODEL = "google/owlvit-base-patch32"
 DEFAULT_THRESHOLD = 0.177  # its best F1 on Flickr30k Entities; see docs/accuracy.md
+_KNOWN_WORDS = 3000
 _FILES = ("config.json", WEIGHTS_FILE, "tokenizer_config.json", "vocab.json", "merges.txt")
 _OPTIONAL_FILES = ("special_tokens_map.json", "tokenizer.json")
 
@@ -182,6 +184,12 @@ class OwlViTTextEncoder(TextEncoder):
             self.tokenizer.save_pretrained(folder)
             saved = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
         return saved | {"config.json": self._config}
+
+    def known_phrases(self) -> Sequence[str]:
+        """The most frequent whole words of the tokenizer's vocabulary."""
+        tokens = self.tokenizer.convert_ids_to_tokens(range(len(self.tokenizer)))
+        words = [token[:-4] for token in tokens if re.fullmatch(r"[a-z]{3,}</w>", token)]
+        return [f"a {word}" for word in words[:_KNOWN_WORDS]]
 
     def tokenize(self, phrases: Sequence[str]) -> Tensor:
         # Attention is causal, so padding changes nothing and need only reach the longest phrase.

@@ -4,9 +4,10 @@ import torch
 from mmdet.registry import TASK_UTILS
 from torch import Tensor, nn
 
-from dbnet_mm.models.rpn import box_deltas, masked_mean
+from dbnet_mm.models.rpn import box_deltas
 from dbnet_mm.models.structures import Regions
 from dbnet_mm.ops.boxes import Boxes, clip_boxes, pairwise_iou, take
+from dbnet_mm.ops.reduce import masked_mean
 
 _REFINE_IOU = 0.5
 

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torchvision.ops import nms
 
 from dbnet_mm.ops.boxes import Boxes, clip_boxes, pad_boxes, pairwise_iou, take
+from dbnet_mm.ops.reduce import masked_mean
 
 _POSITIVE_IOU, _NEGATIVE_IOU = 0.7, 0.3
 _MIN_SIDE = 1.0
@@ -20,11 +21,6 @@ class AnchorOutputs(NamedTuple):
     logits: Tensor  # (B, A)
     deltas: Tensor  # (B, A, 4)
     inside: Tensor  # (B, A), False where the anchor sits on padding
-
-
-def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """Zero where the mask is empty."""
-    return values.where(mask, 0).sum() / mask.sum().clamp(min=1)
 
 
 def box_deltas(coder: object, boxes: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
