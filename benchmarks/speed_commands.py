@@ -91,7 +91,6 @@ def step_time(setup: Setup, data: Path, batch: int, plain: bool) -> float:
     options += [
         "log_processor.window_size=1",
         "default_hooks.checkpoint=None",
-        "default_hooks.model_folder=None",
     ]
     if plain:
         options += ["model.precision=fp32"]

@@ -76,9 +76,10 @@ class Setup:
     def floor(self, work: Callable) -> str:
         """How the work's time compares with its arithmetic alone at the peak rate."""
         batch = self.batches(1)[0]
-        # Torch counts neither the CPU's attention kernel nor its fused layers.
+        # Torch counts neither the CPU's attention kernel nor oneDNN's linear layers by itself.
+        linear = {torch.ops.mkldnn._linear_pointwise: lambda x, w, *_, **__: 2 * x.numel() * w[0]}
         with (
-            FlopCounterMode(display=False) as counter,
+            FlopCounterMode(display=False, custom_mapping=linear) as counter,
             torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
         ):
             work(batch)

@@ -38,7 +38,8 @@ model = dict(
     train_cfg=dict(
         # Users' phrases often differ by one word, so only overlap prunes. 0.3 turns METEOR on.
         assigner=dict(type="RegionTextAssigner", similarity_thr=None),
-        sampler=dict(type="RegionTextSampler", num_top=576, num_random=0, num_outside=64),
+        # With all 576 boxes, easy background would drown the few hard negatives.
+        sampler=dict(type="RegionTextSampler", num_top=16, num_random=48, num_outside=64),
     ),
 )
 optim_wrapper = dict(

@@ -9,7 +9,8 @@ train_dataloader = dict(
 )
 val_dataloader = dict(num_workers=0)
 model = dict(
-    frozen=["region_pathway", "text_encoder"], train_cfg=dict(sampler=dict(use_batch_phrases=True))
+    frozen=["region_pathway", "text_encoder"],
+    train_cfg=dict(sampler=dict(num_top=8, num_random=24, use_batch_phrases=True)),
 )
 custom_hooks = [dict(type="RegionCacheHook")]
 default_hooks = dict(schedule=dict(warmup=30), checkpoint=dict(interval=400))

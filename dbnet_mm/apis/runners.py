@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import torch
 from mmengine.config import Config
 from mmengine.registry import RUNNERS
 from mmengine.runner import Runner
@@ -25,14 +26,21 @@ def _is_for_users(record: logging.LogRecord) -> bool:
     return not str(record.msg).startswith(('"FileClient"', '"HardDiskBackend"'))
 
 
+def _fit_loader_to_machine(loader: dict) -> None:
+    if torch.cuda.is_available():
+        loader.setdefault("pin_memory", True)
+        return
+    # Workers compete with a model that runs on the CPU.
+    loader["num_workers"] = min(loader.get("num_workers", 0), (os.cpu_count() or 1) // 2)
+    if not loader["num_workers"]:
+        loader["persistent_workers"] = False
+
+
 def make_runner(cfg: Config) -> Runner:
     import_modules(cfg.get("custom_imports", {}).get("imports", []))
     for name in ("train_dataloader", "val_dataloader", "test_dataloader"):
         if loader := cfg.get(name):
-            # Loader workers compete with a model that runs on the CPU.
-            spare = len(os.sched_getaffinity(0)) // 2 if hasattr(os, "sched_getaffinity") else 0
-            loader.num_workers = min(loader.get("num_workers", 0), spare)
-            loader.persistent_workers = loader.get("persistent_workers") and loader.num_workers > 0
+            _fit_loader_to_machine(loader)
     # mmengine shares loggers by name, and names runs by the second.
     cfg.setdefault("experiment_name", f"{Path(cfg.work_dir).name}_{next(_RUNS)}")
     runner = RUNNERS.build(cfg) if "runner_type" in cfg else Runner.from_cfg(cfg)

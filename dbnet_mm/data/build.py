@@ -75,7 +75,8 @@ def _merge_texts(cleaned: list[str], texts: np.ndarray) -> tuple[list[str], np.n
 def _usable_regions(
     annotations: Annotations, regions: Regions, cleaned: list[str], report: Report
 ) -> Regions:
-    no_area = (regions.boxes[:, 2:] <= regions.boxes[:, :2]).any(1)
+    x1, y1, x2, y2 = regions.boxes.T
+    no_area = (x2 <= x1) | (y2 <= y1)
     no_text = np.fromiter((not any(map(str.isalnum, t)) for t in cleaned), bool)[regions.text]
     # The official evaluator counts such regions, so the authors' files keep them for testing.
     fate = "not trained on" if annotations.protocol else "left out"

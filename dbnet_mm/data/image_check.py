@@ -36,7 +36,9 @@ def check_images(annotations: Annotations, report: Report) -> ImageFacts:
     """Decode every image once. Stops where a wrong size would misplace the boxes."""
     images = annotations.images
     facts = ImageFacts.assumed(len(images))
-    unreadable, resized, unturned = [], [], []
+    unreadable: list[str] = []
+    resized: list[str] = []
+    unturned: list[str] = []
     decoding = prefetch(probe_image, (image.path for image in images), ahead=32)
     probes = progress(decoding, "Checking images", len(images))
     for i, (image, probe) in enumerate(zip(images, probes, strict=True)):

@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from dbnet_mm.data.images import ImageError
 
-Key, Value = TypeVar("Key"), TypeVar("Value")
+Key = TypeVar("Key")
+Value = TypeVar("Value")
 
 _THREADS = 8
 

@@ -122,7 +122,7 @@ def _by_query(queries: ImageQueries, rows: np.ndarray) -> Ragged:
 
 def _in_crowds(detections: Detections, crowds: Ragged) -> np.ndarray:
     inside = np.zeros(len(detections.scores), bool)
-    for query in np.flatnonzero(np.diff(crowds.offsets)):
+    for query in np.flatnonzero(np.diff(crowds.offsets)).tolist():
         rows = slice(*detections.offsets[query : query + 2])
         boxes = detections.boxes[rows, None]
         inside[rows] = (_shared(boxes, crowds[query]) > _CROWD_COVERAGE * _area(boxes)).any(1)

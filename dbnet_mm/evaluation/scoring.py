@@ -133,5 +133,5 @@ def _phrase_totals(
     order = PhraseOrder(np.concatenate(gather(np.unique(all_ids))))
     present = counts > 0
     totals = np.bincount(order(all_ids[present]), counts[present], len(order.ids))
-    queries, absent = sum(gather(np.array([len(counts), (~present).sum()])))
-    return order, sum(gather(totals.astype(np.int64))), int(queries), int(absent)
+    queries, absent = np.sum(gather([len(counts), (~present).sum()]), axis=0)
+    return order, np.sum(gather(totals.astype(np.int64)), axis=0), int(queries), int(absent)

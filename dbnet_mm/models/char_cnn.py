@@ -1,6 +1,7 @@
 """The paper's character-level text network."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from mmdet.registry import MODELS
@@ -40,7 +41,7 @@ class CharCNN(TextEncoder):
             raise InputError("CharCNN needs six channel counts and a length divisible by 8.")
         self.length, self.out_channels = length, out_channels
         # Two-dimensional layers of height 1 can run channels-last.
-        self.convs = nn.ModuleList(
+        self.convs: Any = nn.ModuleList(
             nn.Conv2d(before, after, (1, kernel), padding=(0, kernel // 2))
             for before, after, kernel in zip(
                 (len(ALPHABET), *channels), channels, _KERNELS, strict=False

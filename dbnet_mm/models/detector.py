@@ -26,6 +26,7 @@ from dbnet_mm.models.preprocessing import ImagePreprocessor
 from dbnet_mm.models.structures import Classifiers, Regions
 from dbnet_mm.ops.boxes import Boxes, clip_boxes, pad_boxes
 
+_TEST_DEFAULTS = {"nms_iou": 0.3, "score_thr": 0.0, "max_per_phrase": None}
 _REHEARSED = 32  # known phrases in each step
 
 
@@ -72,9 +73,7 @@ class DBNetDetector(BaseModel):
         train_cfg = train_cfg or {}
         self.assigner = build(train_cfg.get("assigner", {"type": "RegionTextAssigner"}), TASK_UTILS)
         self.sampler = build(train_cfg.get("sampler", {"type": "RegionTextSampler"}), TASK_UTILS)
-        self.test_cfg = {"nms_iou": 0.3, "score_thr": 0.0, "max_per_phrase": None} | (
-            test_cfg or {}
-        )
+        self.test_cfg: dict[str, Any] = _TEST_DEFAULTS | (test_cfg or {})
         self.frozen = tuple(frozen)
         for name in self.frozen:
             self.get_submodule(name).requires_grad_(False)
@@ -126,10 +125,10 @@ class DBNetDetector(BaseModel):
         groups: dict[tuple[int, ...], list[int]] = {}
         for index, image in enumerate(images):  # padding to a larger image would change features
             groups.setdefault(self.preprocessing.padded_shape(image), []).append(index)
-        parts = {}
+        parts: dict[int, tuple[Tensor, ...]] = {}
         for members in groups.values():
             batch = self.preprocessing([images[i].to(self.device) for i in members])
-            given = boxes and pad_boxes([boxes[i].to(self.device) for i in members])
+            given = pad_boxes([boxes[i].to(self.device) for i in members]) if boxes else None
             scaled = Boxes(given.xyxy * batch.scales, given.valid) if given else None
             with self._autocast():
                 regions = self.region_pathway(batch, scaled)
@@ -225,15 +224,9 @@ class DBNetDetector(BaseModel):
 
     def require_readable(self, phrases: Sequence[str]) -> None:
         """Refuse phrases whose score would stand for only a part of them."""
-        new = [phrase for phrase in phrases if phrase not in self._readable]
-        faults = {p: "it has no letter or digit" for p in new if not any(map(str.isalnum, p))}
-        if faults := self.text_encoder.unreadable(new) | faults:
-            lines = [f"{phrase[:300]!r}: {why}" for phrase, why in list(faults.items())[:20]]
-            more = [f"and {len(faults) - 20:,} more"] * (len(faults) > 20)
-            raise InputError(
-                "\n  ".join(["The model cannot read these phrases whole:", *lines, *more])
-            )
-        self._readable = set(phrases) if new else self._readable
+        if new := [phrase for phrase in phrases if phrase not in self._readable]:
+            self.text_encoder.refuse_unreadable(new)
+            self._readable = set(phrases)
 
     @torch.no_grad()
     def predict(self, inputs: Sequence[Tensor], samples: unpack.Samples) -> unpack.Samples:
@@ -246,7 +239,9 @@ class DBNetDetector(BaseModel):
         selections = select_boxes(
             regions._replace(boxes=boxes),
             self._classifiers_of(samples),
-            *(cfg["nms_iou"], cfg["score_thr"], cfg["max_per_phrase"]),
+            cfg["nms_iou"],
+            cfg["score_thr"],
+            cfg["max_per_phrase"],
         )
         for sample, image_boxes, found in zip(samples, boxes, selections, strict=True):
             names = np.array(unpack.phrases_of(sample), object)[found.phrases.cpu().numpy()]

@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
+from dbnet_mm.errors import InputError
 from dbnet_mm.models.structures import ImageBatch, Regions
 from dbnet_mm.ops.boxes import Boxes
 
 if TYPE_CHECKING:
     from dbnet_mm.models.sampler import RegionTextSampler
+
+_NAMED_FAULTS = 20
 
 
 class Component(nn.Module):
@@ -41,6 +44,14 @@ class TextEncoder(Component, ABC):
     def unreadable(self, phrases: Sequence[str]) -> dict[str, str]:
         """The phrases that ``tokenize`` would cut or lose part of, each with the reason."""
         return {}
+
+    def refuse_unreadable(self, phrases: Sequence[str]) -> None:
+        empty = {p: "it has no letter or digit" for p in phrases if not any(map(str.isalnum, p))}
+        faults = [f"{p[:300]!r}: {why}" for p, why in (self.unreadable(phrases) | empty).items()]
+        if len(faults) > _NAMED_FAULTS:
+            faults[_NAMED_FAULTS:] = [f"and {len(faults) - _NAMED_FAULTS:,} more"]
+        if faults:
+            raise InputError("\n  ".join(["The model cannot read these phrases whole:", *faults]))
 
     def known_phrases(self) -> Sequence[str]:
         """A broad sample of what a pretrained encoder knows, which fine-tuning should not undo."""

@@ -1,6 +1,7 @@
 """Resizing and normalizing. It is part of the model, so it runs on its device and exports."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from mmdet.registry import MODELS
@@ -54,7 +55,7 @@ class ImagePreprocessor(nn.Module):
         height, width = image.shape[1:]
         short, long = torch.sym_min(height, width), torch.sym_max(height, width)
 
-        def scaled(side: int) -> int:  # rounds in integers, so an exported graph agrees
+        def scaled(side: int) -> Any:  # rounds in integers, so an exported graph agrees
             by_short = (2 * side * self.short_side + short) // (2 * short)
             by_long = (2 * side * self.long_side + long) // (2 * long)
             return torch.sym_max(torch.sym_min(by_short, by_long), 1)

@@ -57,7 +57,7 @@ class RegionTextSampler:
         own = np.zeros((len(rows), len(texts)), bool)
         for image, row in enumerate(rows):
             own[image, row] = True
-        outside = own.any(0) & self.use_batch_phrases
+        outside = own.max(0) & self.use_batch_phrases
         outside[drawn] = True
         return PhraseBatch(texts, torch.from_numpy(own), torch.from_numpy(outside & ~own))
 
