@@ -85,7 +85,7 @@ def test_rows(setup: Setup) -> Iterator[Row]:
 
 def step_time(setup: Setup, data: Path, batch: int, plain: bool) -> float:
     """Median milliseconds an image in phase 2, as the log has it: data loading is included."""
-    steps, folder = 60 if setup.on_gpu else 6, setup.scratch / f"train_{batch}_{plain}"
+    steps, folder = 60 if setup.on_gpu else 7, setup.scratch / f"train_{batch}_{plain}"
     options = [f"train_cfg.max_iters={steps}", f"train_dataloader.batch_size={batch}"]
     options += ["default_hooks.schedule.phases=[]", "default_hooks.logger.interval=1"]
     options += [

@@ -107,6 +107,11 @@ def test_broken_result_lines_are_named(tmp_path, line):
         score(tmp_path, {1: [(1, A)]}, f"1:\n\n{line}")
 
 
+def test_an_empty_result_file_is_refused(tmp_path):
+    with pytest.raises(InputError, match="level_0.txt is empty"):
+        score(tmp_path, {1: [(1, A)]}, "")
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_result_files_round_trip(tmp_path, seed):
     rng = np.random.default_rng(seed)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from helpers import ROOT, limited, options, run, write
+from helpers import ROOT, limited, options, run, write, write_genome
 
 from dbnet_mm import cli
 
@@ -58,6 +58,14 @@ def test_the_manuals_own_config_and_text_encoder(scenes, two_shapes, monkeypatch
     command = [sys.executable, "-m", "dbnet_mm", "detect", "photo.jpg", *flags]
     assert "--import" in subprocess.run(command, capture_output=True, text=True).stderr
     assert b"1 found" in subprocess.check_output([*command, "--import", "my_encoder"])
+
+
+def test_an_ascii_terminal_can_print_any_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    data = write_genome(tmp_path / "données", {1: []})
+    assert b"donn\\xe9es" in subprocess.check_output(
+        [sys.executable, "-m", "dbnet_mm", "prepare", data]
+    )
 
 
 def test_a_full_disk_leaves_no_half_file(scenes):

@@ -94,7 +94,7 @@ def test_odvg_detection_with_a_label_map(photos):
 def test_coco_with_a_crowd(photos):
     annotations = [
         {"image_id": 0, "category_id": 7, "bbox": [1, 2, 10, 20]},
-        {"image_id": "1", "category_id": "7", "bbox": [0, 0, 30, 30], "iscrowd": 1},
+        {"image_id": "1", "category_id": "7", "bbox": [0, 0, 30, 30], "iscrowd": 1.0},
         {"image_id": 0, "category_id": 9, "bbox": [5, 5, 4, 4], "iscrowd": 0},
     ]
     table = open_table(write(photos / "annotations" / "instances.json", coco(annotations)))

@@ -28,6 +28,7 @@ from dbnet_mm.text.stuff import is_stuff
         ("3.5 at 10:30, gate 7.", "3.5 at 10:30 , gate 7"),
         ("red,white\tand\u00a0blue", "red , white and blue"),
         ("Cafe\u0301", "café"),
+        ("\x1b[32ma dog\x1b[0m\x00", "a dog"),
         ("...", ""),
     ],
 )

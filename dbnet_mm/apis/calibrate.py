@@ -40,6 +40,7 @@ def calibrate(
         cfg.model = {}  # only the config's data settings are wanted
         point_at_data(cfg, data)
         dataset = cfg.test_dataloader.dataset
+        dataset.max_proposals = 500  # as in testing
         dataset.split = split or held_out_split(table_of(dataset), stored, preferred="val")
         scores = run_test(cfg, stored)
     calibration = calibrate_scores(scores, precision)

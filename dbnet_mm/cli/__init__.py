@@ -3,6 +3,7 @@
 import argparse
 import atexit
 import gc
+import io
 import logging
 import os
 import sys
@@ -40,6 +41,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     logging.raiseExceptions = False  # a full disk is reported once, not for each line of the log
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a phrase may not fit the locale
     try:
         return args.run(args) or 0
     except BrokenPipeError:  # as in `dbnet-mm detect ... | head`

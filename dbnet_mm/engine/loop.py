@@ -12,8 +12,11 @@ from mmengine.runner import IterBasedTrainLoop, Runner
 
 from dbnet_mm.data.sampler import ResumableSampler
 from dbnet_mm.errors import InputError, TrainingDiverged
+from dbnet_mm.heap import release_free_memory, reuse_large_blocks
 from dbnet_mm.models import DBNetDetector
 from dbnet_mm.progress import progress
+
+_STEPS_PER_RELEASE = 100
 
 
 def detector_of(runner: Runner) -> DBNetDetector:
@@ -57,6 +60,8 @@ class DBNetTrainLoop(IterBasedTrainLoop):
         if self._validation_is_due():  # the interrupted run may not have finished it
             runner.val_loop.run()
 
+        if detector_of(runner).device.type == "cpu":
+            reuse_large_blocks()
         batches = iter(self.dataloader)
         steps = range(self._iter, self._max_iters)
         is_silent = runner.logger.handlers[0].level > logging.INFO
@@ -66,6 +71,8 @@ class DBNetTrainLoop(IterBasedTrainLoop):
             state = np.random.SeedSequence([seed[0], step, runner.rank]).generate_state(1)
             torch.manual_seed(int(state[0]))
             self.run_iter(batch)
+            if self._iter % _STEPS_PER_RELEASE == 0:
+                release_free_memory()
             if self._validation_is_due():
                 runner.val_loop.run()
                 runner.model.train()

@@ -1,8 +1,6 @@
 """The mmengine metric."""
 
-import ctypes
 import logging
-import platform
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,14 +16,9 @@ from dbnet_mm.evaluation.result_files import as_written
 from dbnet_mm.evaluation.result_writer import ResultWriter
 from dbnet_mm.evaluation.scoring import Scores
 from dbnet_mm.evaluation.tables import format_scores, headline
+from dbnet_mm.heap import release_free_memory
 
-_IMAGES_PER_RELEASE = 100
-
-
-def _release_free_memory() -> None:
-    """glibc keeps the holes that tensors leave between stored results, doubling their size."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+_IMAGES_PER_RELEASE = 20
 
 
 def _detections(predictions: dict, queries: int) -> Detections:
@@ -79,7 +72,7 @@ class PhraseMetric(BaseMetric):
                 detections = _detections(sample["pred_instances"], len(queries.phrase_ids))
             self.results.append(match_image(queries, detections))
             if len(self.results) % _IMAGES_PER_RELEASE == 0:
-                _release_free_memory()
+                release_free_memory()
             if writer := self._result_writer():
                 writer.add(queries, detections)
 

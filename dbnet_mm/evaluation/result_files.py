@@ -79,6 +79,8 @@ class ResultReader:
                     raise self._error(number, f"expected {cause}", line)
                 elif block:
                     block[2] += 1
+        if not self.blocks:
+            raise InputError(f"{path} is empty.")
 
     def _error(self, number: int, cause: str, line: bytes) -> InputError:
         text = line.strip()[:60].decode(errors="replace")

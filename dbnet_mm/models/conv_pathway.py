@@ -3,6 +3,7 @@
 import torch
 from mmdet.registry import MODELS
 from torch import Tensor
+from torch.nn import functional as F
 
 from dbnet_mm.errors import InputError
 from dbnet_mm.models.backbones import Backbone
@@ -57,6 +58,22 @@ class ConvRegionPathway(RegionPathway):
     def init_weights(self) -> None:
         self.backbone.init_weights()
 
+    def _training_trunk(self, images: ImageBatch) -> Tensor:
+        """A portrait beside a landscape is a third padding, which a CPU is faster without."""
+        pixels, stride = images.pixels, self.backbone.stride
+        if not pixels.is_cpu or (images.sizes == images.sizes[0]).all():
+            return self.backbone.trunk(pixels)
+        height, width = (-(-side // stride) for side in pixels.shape[2:])
+        maps = []
+        for image, (w, h) in zip(
+            pixels.split(1), (images.sizes / stride).ceil().int().tolist(), strict=True
+        ):
+            own = image[..., : h * stride, : w * stride].contiguous(
+                memory_format=torch.channels_last
+            )
+            maps.append(F.pad(self.backbone.trunk(own), (0, width - w, 0, height - h)))
+        return torch.cat(maps)
+
     def _features(self, feature_map: Tensor, boxes: Tensor) -> Tensor:
         size, stride = self.backbone.pool_size, self.backbone.stride
         step = max(_POOLED_ELEMENTS // (len(boxes) * self.backbone.trunk_channels * size**2), 1)
@@ -91,7 +108,7 @@ class ConvRegionPathway(RegionPathway):
     def training_regions(
         self, images: ImageBatch, proposals: Boxes | None, truths: Boxes, sampler: RegionTextSampler
     ) -> tuple[Regions, dict[str, Tensor]]:
-        feature_map = self.backbone.trunk(images.pixels)
+        feature_map = self._training_trunk(images)
         losses = {}
         if self.rpn is not None:
             outputs = self.rpn(feature_map, images.sizes)

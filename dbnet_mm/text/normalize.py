@@ -13,11 +13,14 @@ _TYPOGRAPHY = str.maketrans(
 )
 # Apostrophes and hyphens stay in their words, and separators in their numbers.
 _PUNCTUATION = re.compile(r"""[!"#$%&()*+/;<=>?@\[\\\]^`{|}~]|[.,:](?:(?!\d)|(?<!\d.))""")
+_CONTROLS = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f]")  # colour codes, padding
 _WORD = re.compile(r"'[st]\b|[^\W_]+")
 
 
 def tidy_phrase(text: str) -> str:
     """Split punctuation from words, squeeze white space and drop final stops. Keeps case."""
+    if not text.isprintable():
+        text = _CONTROLS.sub("", text)
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text.translate(_TYPOGRAPHY))
     return " ".join(_PUNCTUATION.sub(r" \g<0> ", text).split()).rstrip(". ")

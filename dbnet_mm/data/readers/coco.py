@@ -26,7 +26,7 @@ class _Annotation(msgspec.Struct, gc=False):
     image_id: _Key
     bbox: Box
     category_id: _Key | None = None
-    iscrowd: bool | None = False
+    iscrowd: bool | float | None = False
     tokens_positive: list[tuple[int, int]] | None = None
 
 

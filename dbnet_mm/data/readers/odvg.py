@@ -24,7 +24,7 @@ class _Instance(msgspec.Struct):
     bbox: Box
     label: int | str | None = None
     category: str | None = None
-    iscrowd: bool = False
+    iscrowd: bool | float | None = False
 
 
 class _Detection(msgspec.Struct):
@@ -77,5 +77,5 @@ def read(path: Path, finder: ImageFinder) -> Annotations:
                     'instance, or put label_map.json ({"0": "person", ...}) beside the file.'
                 )
             phrase = annotations.add_text(name.replace("_", " "))
-            annotations.add_region(image, phrase, instance.bbox, number, instance.iscrowd)
+            annotations.add_region(image, phrase, instance.bbox, number, bool(instance.iscrowd))
     return annotations
