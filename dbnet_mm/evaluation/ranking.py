@@ -13,6 +13,7 @@ import numpy as np
 from dbnet_mm.data.columns import offsets_of
 from dbnet_mm.errors import InputError
 from dbnet_mm.evaluation.matching import DETECTION_IOUS, Matches
+from dbnet_mm.heap import release_free_memory
 from dbnet_mm.progress import progress
 
 _SCORE_BITS, _PHRASE_BITS, _IMAGE_BITS = 32, 22, 10
@@ -108,6 +109,7 @@ def count_above(
     # Looking keys up in their own order is several times faster.
     sorters = [np.argsort(_keys(hit_codes, hit_phrases, zeros, 1, bool(n))) for n in (0, 1)]
     for chunk in _chunks(images, level):
+        release_free_memory()
         scores, ids, counts = [], [], []
         for image in chunk:
             asked = image.levels >> level & 1 > 0
