@@ -132,6 +132,13 @@ def test_detect_does_the_rest_of_a_folder(model, two_shapes, capsys):
     assert Image.open("in/sub/é 1.png").size == (128, 96)
 
 
+def test_detect_does_not_overwrite_its_checkpoint(model, two_shapes, capsys):
+    two_shapes.save("x.png")
+    checkpoint = shutil.copy(next(model.parent.glob("iter_*.pth")), "c.pth")
+    assert run("detect", "x.png", "--text", "a", "--model", checkpoint, "--json", checkpoint) == 1
+    assert "is an input of this command" in capsys.readouterr().err
+
+
 def test_unreadable_images_from_python(finder, two_shapes):
     with pytest.raises(InputError, match="gone.jpg: no such file"):
         finder("gone.jpg", "a")

@@ -66,8 +66,7 @@ def detect(
     with ExitStack() as stack:
         lines = None
         if json_file:
-            folder = inferencer.stored.folder
-            check_output(json_file, [*images, *(folder.iterdir() if folder else ())])
+            check_output(json_file, [*images, *inferencer.stored.files()])
             draft = stack.enter_context(atomic_file(json_file))
             lines = stack.enter_context(draft.open("w", encoding="utf-8"))
         outcomes = inferencer.stream(images, texts, threshold, top_k)

@@ -76,8 +76,7 @@ def _staged_results(folder: Path) -> Iterator[Path]:
 
 
 def _check_outputs(outputs: Outputs, table: PhraseTable, model: StoredModel) -> None:
-    inputs = [*table.info["files"], *([model.weights_file] if model.weights_file else [])]
-    inputs += list(model.folder.iterdir()) if model.folder else []
+    inputs = [*table.info["files"], *model.files()]
     for output in filter(None, (outputs.json, outputs.pickle)):
         check_output(output, inputs)
     if outputs.results and (protocol := Path(outputs.results) / PROTOCOL_FOLDER).exists():

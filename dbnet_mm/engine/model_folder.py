@@ -49,6 +49,12 @@ class StoredModel:
     weights_file: Path | None  # None where the components load their own
     folder: Path | None = None
 
+    def files(self) -> list[Path]:
+        """What no output may replace."""
+        if self.folder:
+            return list(self.folder.iterdir())
+        return [self.weights_file] if self.weights_file else []
+
     def weights(self) -> dict[str, Tensor]:
         content = read_tensors(self.weights_file) if self.weights_file else {}
         return content.get("state_dict", content)
