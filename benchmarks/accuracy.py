@@ -24,18 +24,18 @@ from dbnet_mm.apis.config import load_config
 from dbnet_mm.apis.data_options import DataOptions
 from dbnet_mm.apis.testing import run_test
 from dbnet_mm.apis.training import train
-from dbnet_mm.data.cache import open_table
-from dbnet_mm.data.images import read_image
-from dbnet_mm.data.queries import query_sets
+from dbnet_mm.data.tables.cache import open_table
+from dbnet_mm.data.tables.queries import query_sets
 from dbnet_mm.engine.validation import scores_of
 from dbnet_mm.evaluation.calibration import calibrate_scores, calibration_curve
 from dbnet_mm.evaluation.matching import Detections, match_image
 from dbnet_mm.evaluation.result_files import as_written
 from dbnet_mm.evaluation.scoring import Scores
 from dbnet_mm.evaluation.tables import headline
-from dbnet_mm.files import read_json, write_json
 from dbnet_mm.models.owlvit import DEFAULT_MODEL
-from dbnet_mm.models.weight_files import locate
+from dbnet_mm.utils.files import read_json, write_json
+from dbnet_mm.utils.images import read_image
+from dbnet_mm.utils.weights import locate
 
 CONFIG = "dbnet_owlvit_b32_frozen"
 KINDS = {"a dog": r"(?i)\b(dogs?|puppy|puppies)\b", "a bicycle": r"(?i)\b(bikes?|bicycles?)\b"}

@@ -56,7 +56,7 @@ def generate(folder: Path, phrases: Path, share: float) -> None:
 
 
 def prepare(folder: Path) -> str:
-    from dbnet_mm.data.cache import open_table
+    from dbnet_mm.data.tables.cache import open_table
 
     taken = seconds(lambda: open_table(folder, spelling=True))
     table = open_table(folder, spelling=True)
@@ -119,7 +119,7 @@ def text_work(folder: Path) -> str:
 def metric(share: float, boxes: int) -> str:
     import torch
 
-    from dbnet_mm.data.queries import ImageQueries
+    from dbnet_mm.data.tables.queries import ImageQueries
     from dbnet_mm.evaluation.metric import PhraseMetric
 
     rng, scorer, taken = np.random.default_rng(0), PhraseMetric(), 0.0

@@ -16,11 +16,11 @@ import torch
 from common import machine, memory_mb, print_table, seconds
 
 from dbnet_mm import PhraseIndex, PhraseInferencer
-from dbnet_mm.apis.index import DEFAULT_REGIONS
-from dbnet_mm.data.cache import open_table
-from dbnet_mm.data.table import PhraseTable
+from dbnet_mm.data.tables.cache import open_table
+from dbnet_mm.data.tables.table import PhraseTable
 from dbnet_mm.models.structures import Regions
 from dbnet_mm.ops.boxes import pairwise_iou
+from dbnet_mm.search.index import DEFAULT_REGIONS
 
 ALL_REGIONS, QUERIES = 576, 100
 KEPT = (16, 32, DEFAULT_REGIONS, 192, ALL_REGIONS)

@@ -17,9 +17,9 @@ from plain import MINIMAL_SCRIPT
 from speed_models import Row, Setup, compared
 
 from dbnet_mm import PhraseInferencer
-from dbnet_mm.data.images import read_image
 from dbnet_mm.models.owlvit import DEFAULT_MODEL
-from dbnet_mm.models.weight_files import locate
+from dbnet_mm.utils.images import read_image
+from dbnet_mm.utils.weights import locate
 
 OWN_PHRASES = 43
 

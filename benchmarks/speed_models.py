@@ -14,12 +14,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dbnet_mm import PhraseInferencer
 from dbnet_mm.apis.config import load_config
-from dbnet_mm.data.images import read_image
-from dbnet_mm.engine.model_folder import ModelCard, open_model, save_model
 from dbnet_mm.models.building import build
 from dbnet_mm.models.owlvit import DEFAULT_MODEL
-from dbnet_mm.models.precision import gains_from_bfloat16
-from dbnet_mm.models.weight_files import locate
+from dbnet_mm.models.runtime.precision import gains_from_bfloat16
+from dbnet_mm.storage.model_folder import ModelCard, open_model, save_model
+from dbnet_mm.utils.images import read_image
+from dbnet_mm.utils.weights import locate
 
 Row = list[str]
 LEVEL_2_PHRASES = 775

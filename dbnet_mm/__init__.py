@@ -6,16 +6,19 @@ Importing this package is cheap. ``dbnet_mm.plugin`` registers the components wi
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dbnet_mm import mmcv_ops
+from dbnet_mm.utils import mmcv_ops
 
 if TYPE_CHECKING:
-    from dbnet_mm.apis.index import PhraseIndex
-    from dbnet_mm.apis.inferencer import PhraseInferencer
+    from dbnet_mm.inference.inferencer import PhraseInferencer
+    from dbnet_mm.search.index import PhraseIndex
 
 __version__ = "0.1.0"
 __all__ = ["PhraseIndex", "PhraseInferencer"]
 
-_HOMES = {"PhraseIndex": "dbnet_mm.apis.index", "PhraseInferencer": "dbnet_mm.apis.inferencer"}
+_HOMES = {
+    "PhraseIndex": "dbnet_mm.search.index",
+    "PhraseInferencer": "dbnet_mm.inference.inferencer",
+}
 
 mmcv_ops.install()
 

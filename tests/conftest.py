@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from helpers import options, run, write_tiny_owlvit
+from helpers import write_tiny_owlvit
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -22,26 +22,6 @@ def scenes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scenes")
     write_scenes(folder, {"train": 24, "val": 5, "test": 7}, seed=1)
     return folder
-
-
-@pytest.fixture(scope="session")
-def demo_dir(tmp_path_factory, private_cache):
-    folder = tmp_path_factory.mktemp("demo")
-    assert run("demo", "--work-dir", folder, *options(log_level="ERROR")) == 0
-    return folder
-
-
-@pytest.fixture(scope="session")
-def model(demo_dir):
-    """A trained model folder."""
-    return demo_dir / "model"
-
-
-@pytest.fixture(scope="session")
-def finder(model):
-    from dbnet_mm import PhraseInferencer
-
-    return PhraseInferencer(model, precision="fp32")
 
 
 @pytest.fixture(scope="session")

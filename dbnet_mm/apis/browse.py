@@ -12,13 +12,13 @@ from mmengine.registry import init_default_scope
 from dbnet_mm import plugin  # noqa: F401
 from dbnet_mm.apis.config import point_at_data
 from dbnet_mm.apis.data_options import DataOptions
-from dbnet_mm.apis.drawing import Mark, draw_marks, save_picture, with_text
-from dbnet_mm.apis.pictures import pixels_of_inputs
 from dbnet_mm.models import samples as unpack
 from dbnet_mm.models.building import build
 from dbnet_mm.models.structures import IGNORED, NEGATIVE, POSITIVE
 from dbnet_mm.ops.boxes import Boxes
-from dbnet_mm.progress import progress
+from dbnet_mm.utils.progress import progress
+from dbnet_mm.visualization.drawing import Mark, draw_marks, save_picture, with_text
+from dbnet_mm.visualization.results import pixels_of_inputs
 
 _PHRASES_PER_GROUP = 10
 

@@ -8,10 +8,10 @@ from typing import Any
 from mmengine.config import Config, DictAction
 
 from dbnet_mm.apis.data_options import DataOptions
-from dbnet_mm.data.cache import open_table
-from dbnet_mm.data.table import PhraseTable
-from dbnet_mm.errors import InputError
-from dbnet_mm.files import PathLike
+from dbnet_mm.data.tables.cache import open_table
+from dbnet_mm.data.tables.table import PhraseTable
+from dbnet_mm.utils.errors import InputError
+from dbnet_mm.utils.files import PathLike
 
 _LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 

@@ -4,18 +4,18 @@ from pathlib import Path
 
 from dbnet_mm.apis.config import load_config
 from dbnet_mm.apis.data_options import DataOptions
-from dbnet_mm.apis.detect import draw_detections
-from dbnet_mm.apis.drawing import contact_sheet, save_picture
-from dbnet_mm.apis.inferencer import PhraseInferencer
 from dbnet_mm.apis.testing import Outputs, run_test
 from dbnet_mm.apis.training import train
-from dbnet_mm.data.cache import open_table
-from dbnet_mm.data.images import read_image
 from dbnet_mm.data.scenes import write_scenes
+from dbnet_mm.data.tables.cache import open_table
 from dbnet_mm.engine.validation import MODEL_FOLDER
 from dbnet_mm.evaluation.scoring import Scores
 from dbnet_mm.evaluation.tables import format_scores, headline
-from dbnet_mm.files import atomic_folder, write_json
+from dbnet_mm.inference.detect import draw_detections
+from dbnet_mm.inference.inferencer import PhraseInferencer
+from dbnet_mm.utils.files import atomic_folder, write_json
+from dbnet_mm.utils.images import read_image
+from dbnet_mm.visualization.drawing import contact_sheet, save_picture
 
 _SCENES = {"train": 2000, "val": 100, "test": 200}
 _PICTURES = 8

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from dbnet_mm.data.cache import open_table
-from dbnet_mm.data.queries import LEVELS, query_sets
-from dbnet_mm.data.table import PhraseTable
-from dbnet_mm.errors import InputError
+from dbnet_mm.data.tables.cache import open_table
+from dbnet_mm.data.tables.queries import LEVELS, query_sets
+from dbnet_mm.data.tables.table import PhraseTable
 from dbnet_mm.evaluation.file_scoring import score_file
 from dbnet_mm.evaluation.protocol_files import PROTOCOL_FOLDER, Origin, read_origin
 from dbnet_mm.evaluation.result_files import result_file
 from dbnet_mm.evaluation.scoring import Scores
-from dbnet_mm.files import PathLike, check_output, write_json
+from dbnet_mm.utils.errors import InputError
+from dbnet_mm.utils.files import PathLike, check_output, write_json
 
 
 def _require_match(folder: Path, origin: Origin, stored: PhraseTable, source: PhraseTable) -> None:

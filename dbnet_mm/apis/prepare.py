@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dbnet_mm.apis.data_options import DataOptions
-from dbnet_mm.data.cache import describe, open_table
-from dbnet_mm.data.report import Report
-from dbnet_mm.data.table import PhraseTable
-from dbnet_mm.errors import import_modules
-from dbnet_mm.progress import progress
+from dbnet_mm.data.tables.cache import describe, open_table
+from dbnet_mm.data.tables.report import Report
+from dbnet_mm.data.tables.table import PhraseTable
+from dbnet_mm.utils.errors import import_modules
+from dbnet_mm.utils.progress import progress
 
 if TYPE_CHECKING:
     from dbnet_mm.models import TextEncoder

@@ -13,10 +13,10 @@ from mmengine.runner import Runner
 
 from dbnet_mm import plugin  # noqa: F401
 from dbnet_mm.apis.prepare import unreadable_report
-from dbnet_mm.data.cache import describe
-from dbnet_mm.data.table import PhraseTable
+from dbnet_mm.data.tables.cache import describe
+from dbnet_mm.data.tables.table import PhraseTable
 from dbnet_mm.engine.loop import detector_of
-from dbnet_mm.errors import import_modules
+from dbnet_mm.utils.errors import import_modules
 
 _RUNS = itertools.count(1)
 

@@ -13,22 +13,22 @@ from mmengine.dist import broadcast_object_list, is_main_process
 
 from dbnet_mm.apis.config import point_at_data, table_of
 from dbnet_mm.apis.data_options import DataOptions
-from dbnet_mm.apis.pictures import ResultPictureHook
 from dbnet_mm.apis.ranks import join_ranks
 from dbnet_mm.apis.runners import log_data, make_runner
-from dbnet_mm.data.queries import LEVELS
-from dbnet_mm.data.table import PhraseTable
+from dbnet_mm.data.tables.queries import LEVELS
+from dbnet_mm.data.tables.table import PhraseTable
 from dbnet_mm.engine.checkpoints import data_marks
 from dbnet_mm.engine.loop import detector_of
-from dbnet_mm.engine.model_folder import StoredModel, open_model
 from dbnet_mm.engine.validation import scores_of
-from dbnet_mm.errors import InputError, import_modules
-from dbnet_mm.evaluation.plots import save_plots
 from dbnet_mm.evaluation.protocol_files import ORIGIN_FILE, PROTOCOL_FOLDER, write_protocol
 from dbnet_mm.evaluation.result_files import result_file
 from dbnet_mm.evaluation.scoring import Scores
-from dbnet_mm.files import PathLike, atomic_file, check_output, write_json
 from dbnet_mm.models.building import SkipRandomInit
+from dbnet_mm.storage.model_folder import StoredModel, open_model
+from dbnet_mm.utils.errors import InputError, import_modules
+from dbnet_mm.utils.files import PathLike, atomic_file, check_output, write_json
+from dbnet_mm.visualization.plots import save_plots
+from dbnet_mm.visualization.results import ResultPictureHook
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ from dbnet_mm.apis.config import point_at_data, table_of
 from dbnet_mm.apis.data_options import DataOptions
 from dbnet_mm.apis.ranks import join_ranks
 from dbnet_mm.apis.runners import log_data, make_runner
-from dbnet_mm.data.table import PhraseTable
+from dbnet_mm.data.tables.table import PhraseTable
 from dbnet_mm.engine.checkpoints import POINTER_FILE, SAFE_SCHEME, list_checkpoints
 from dbnet_mm.engine.validation import HISTORY_FILE, MODEL_FOLDER, PLOT_FILE
-from dbnet_mm.errors import InputError
-from dbnet_mm.files import remove_drafts, sole_use_of
-from dbnet_mm.models.precision import gains_from_bfloat16
+from dbnet_mm.models.runtime.precision import gains_from_bfloat16
+from dbnet_mm.utils.errors import InputError
+from dbnet_mm.utils.files import remove_drafts, sole_use_of
 
 
 def _choose_splits(cfg: Config, data: DataOptions) -> list[PhraseTable]:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from dbnet_mm import __version__
 from dbnet_mm.cli import experiments, photos
-from dbnet_mm.errors import InputError, TrainingDiverged
+from dbnet_mm.utils.errors import InputError, TrainingDiverged
 
 _HEADLESS_HINT = """OpenCV's desktop build cannot load here. Use the headless one:
   pip uninstall -y opencv-python

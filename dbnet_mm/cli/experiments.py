@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from dbnet_mm.cli import flags
-from dbnet_mm.errors import InputError, import_modules
+from dbnet_mm.utils.errors import InputError, import_modules
 
 
 def _demo(parser: ArgumentParser) -> None:
@@ -132,7 +132,7 @@ def _evaluate(parser: ArgumentParser) -> None:
         scores = evaluate(args.results, args.data, args.split, args.split_file, args.json)
         print(format_scores(scores))
         if args.plots:
-            from dbnet_mm.evaluation.plots import save_plots
+            from dbnet_mm.visualization.plots import save_plots
 
             save_plots(scores, args.plots)
 
@@ -170,7 +170,7 @@ def _convert(parser: ArgumentParser) -> None:
     flags.add_options(parser)
 
     def run(args: Namespace) -> None:
-        from dbnet_mm.apis.convert import ReleasedFile, convert, default_config
+        from dbnet_mm.storage.convert import ReleasedFile, convert, default_config
 
         visual = ReleasedFile(args.visual)
         args.config = args.config or default_config(visual)

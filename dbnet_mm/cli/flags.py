@@ -5,12 +5,12 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
 from dbnet_mm.apis.data_options import DataOptions
-from dbnet_mm.errors import import_modules
+from dbnet_mm.utils.errors import import_modules
 
 if TYPE_CHECKING:
     from mmengine.config import Config
 
-    from dbnet_mm.apis.inferencer import PhraseInferencer
+    from dbnet_mm.inference.inferencer import PhraseInferencer
 
 SPLITS = ("train", "val", "test", "all")
 
@@ -110,7 +110,7 @@ def precision(args: Namespace) -> str:
 
 
 def inferencer(args: Namespace) -> "PhraseInferencer":
-    from dbnet_mm.apis.inferencer import PhraseInferencer
+    from dbnet_mm.inference.inferencer import PhraseInferencer
 
     import_modules(args.imports)
     return PhraseInferencer(args.model, args.device, precision(args))

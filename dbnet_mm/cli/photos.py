@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dbnet_mm.cli import flags
-from dbnet_mm.errors import InputError, import_modules, require_extra
+from dbnet_mm.utils.errors import InputError, import_modules, require_extra
 
 if TYPE_CHECKING:
-    from dbnet_mm.apis.index import PhraseIndex
+    from dbnet_mm.search.index import PhraseIndex
 
 _INDEX_MODEL = "the index's, else google/owlvit-base-patch32"
 
@@ -35,8 +35,8 @@ def _detect(parser: ArgumentParser) -> None:
     flags.add_device(parser)
 
     def run(args: Namespace) -> int:
-        from dbnet_mm.apis import inputs
-        from dbnet_mm.files import check_output
+        from dbnet_mm.inference import inputs
+        from dbnet_mm.utils.files import check_output
 
         listed = inputs.read_phrases(args.texts_file) if args.texts_file else []
         if not (texts := inputs.checked_phrases([*args.text, *listed])):
@@ -45,7 +45,7 @@ def _detect(parser: ArgumentParser) -> None:
             check_output(args.json, [args.texts_file])
         images = [Path(str(image)) for image in inputs.expand_images(args.images)]
 
-        from dbnet_mm.apis.detect import detect
+        from dbnet_mm.inference.detect import detect
 
         cut = args.threshold, args.top_k
         failures = detect(flags.inferencer(args), images, texts, *cut, args.out_dir, args.json)
@@ -58,7 +58,7 @@ def _open_index(args: Namespace, must_exist: bool) -> "PhraseIndex":
     require_extra("faiss", "search")
     if must_exist and not args.index.is_dir():
         raise InputError(f"The index {args.index} does not exist. Make it with `dbnet-mm index`.")
-    from dbnet_mm.apis.index import PhraseIndex
+    from dbnet_mm.search.index import PhraseIndex
 
     import_modules(args.imports)
     regions = getattr(args, "regions", None)
@@ -78,7 +78,7 @@ def _index(parser: ArgumentParser) -> None:
 
     def run(args: Namespace) -> int:
         from dbnet_mm.apis.ranks import join_torchrun
-        from dbnet_mm.progress import printable
+        from dbnet_mm.utils.progress import printable
 
         is_first = join_torchrun() == 0
         update = _open_index(args, must_exist=False).update(args.folder, args.prune)
@@ -111,7 +111,7 @@ def _search(parser: ArgumentParser) -> None:
 
     def run(args: Namespace) -> None:
         hits = _open_index(args, must_exist=True).search(args.phrase, args.top_k, args.threshold)
-        from dbnet_mm.apis.search import report_hits
+        from dbnet_mm.search.report import report_hits
 
         report_hits(hits, args.json, args.sheet)
 
@@ -128,7 +128,7 @@ def _serve(parser: ArgumentParser) -> None:
 
     def run(args: Namespace) -> None:
         require_extra("gradio", "serve")
-        from dbnet_mm.apis.web import Page, serve
+        from dbnet_mm.web.page import Page, serve
 
         index = _open_index(args, must_exist=True) if args.index else None
         serve(
@@ -145,8 +145,8 @@ def _export(parser: ArgumentParser) -> None:
 
     def run(args: Namespace) -> None:
         require_extra("onnxscript", "export")
-        from dbnet_mm.apis.export import export
-        from dbnet_mm.engine.model_folder import open_model
+        from dbnet_mm.storage.export import export
+        from dbnet_mm.storage.model_folder import open_model
 
         import_modules(args.imports)
         export(open_model(args.model), args.out)

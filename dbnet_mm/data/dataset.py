@@ -11,12 +11,12 @@ from mmdet.registry import DATASETS, TRANSFORMS
 from mmengine.logging import print_log
 from torch.utils.data import Dataset
 
-from dbnet_mm.data.cache import open_table
-from dbnet_mm.data.images import ImageError, read_image
 from dbnet_mm.data.proposals import ProposalStore
-from dbnet_mm.data.queries import query_sets
 from dbnet_mm.data.region_store import RegionStore
-from dbnet_mm.errors import InputError
+from dbnet_mm.data.tables.cache import open_table
+from dbnet_mm.data.tables.queries import query_sets
+from dbnet_mm.utils.errors import InputError
+from dbnet_mm.utils.images import ImageError, read_image
 
 _BLANK_SIDE = 32
 

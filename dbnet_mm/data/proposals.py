@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from dbnet_mm.data.array_pickle import unpickle_arrays
-from dbnet_mm.errors import InputError
+from dbnet_mm.utils.array_pickle import unpickle_arrays
+from dbnet_mm.utils.errors import InputError
 
 
 def _best_first(boxes: np.ndarray, scores: np.ndarray | None, place: str) -> np.ndarray:

@@ -13,12 +13,12 @@ from mmengine.dist import master_only
 from mmengine.hooks import Hook
 from mmengine.runner import CheckpointLoader, Runner
 
-from dbnet_mm.data.table import PhraseTable
+from dbnet_mm.data.tables.table import PhraseTable
 from dbnet_mm.engine.loop import detector_of
-from dbnet_mm.engine.model_folder import CARD_KEY, ModelCard, open_model
-from dbnet_mm.errors import InputError, TrainingDiverged
-from dbnet_mm.files import atomic_file
-from dbnet_mm.models.weight_files import check_fit, read_tensors
+from dbnet_mm.storage.model_folder import CARD_KEY, ModelCard, open_model
+from dbnet_mm.utils.errors import InputError, TrainingDiverged
+from dbnet_mm.utils.files import atomic_file
+from dbnet_mm.utils.weights import check_fit, read_tensors
 
 # As a prefix of load_from: read tensors and plain values only, from a file or a model folder.
 SAFE_SCHEME = "safe://"

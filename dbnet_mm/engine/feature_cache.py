@@ -8,13 +8,13 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from dbnet_mm.data.dataset import VisualGenomePhraseDataset
-from dbnet_mm.data.images import ImageError
-from dbnet_mm.data.prefetch import prefetch
 from dbnet_mm.data.region_store import RegionStore
 from dbnet_mm.engine.loop import detector_of
-from dbnet_mm.errors import InputError
 from dbnet_mm.models import DBNetDetector, OwlViTRegionPathway
-from dbnet_mm.progress import progress
+from dbnet_mm.utils.errors import InputError
+from dbnet_mm.utils.images import ImageError
+from dbnet_mm.utils.prefetch import prefetch
+from dbnet_mm.utils.progress import progress
 
 
 @torch.no_grad()

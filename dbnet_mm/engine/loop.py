@@ -11,10 +11,10 @@ from mmengine.model import is_model_wrapper
 from mmengine.runner import IterBasedTrainLoop, Runner
 
 from dbnet_mm.data.sampler import ResumableSampler
-from dbnet_mm.errors import InputError, TrainingDiverged
-from dbnet_mm.heap import release_free_memory, reuse_large_blocks
 from dbnet_mm.models import DBNetDetector
-from dbnet_mm.progress import progress
+from dbnet_mm.utils.errors import InputError, TrainingDiverged
+from dbnet_mm.utils.heap import release_free_memory, reuse_large_blocks
+from dbnet_mm.utils.progress import progress
 
 _STEPS_PER_RELEASE = 100
 

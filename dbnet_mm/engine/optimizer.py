@@ -9,7 +9,7 @@ from mmengine.optim import OptimWrapper
 from torch import nn
 from torch.optim import Optimizer
 
-from dbnet_mm.errors import InputError
+from dbnet_mm.utils.errors import InputError
 
 _FUSABLE = ("SGD", "Adam", "AdamW")
 

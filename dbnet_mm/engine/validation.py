@@ -12,14 +12,14 @@ from mmengine.runner import Runner
 
 from dbnet_mm.engine.checkpoints import card_of, require_finite
 from dbnet_mm.engine.loop import detector_of
-from dbnet_mm.engine.model_folder import save_model
-from dbnet_mm.errors import InputError
 from dbnet_mm.evaluation.calibration import calibrate_scores
 from dbnet_mm.evaluation.metric import PhraseMetric
-from dbnet_mm.evaluation.plots import save_calibration_plot
 from dbnet_mm.evaluation.scoring import Scores
 from dbnet_mm.evaluation.tables import headline
-from dbnet_mm.files import read_json, restore_folder, write_json
+from dbnet_mm.storage.model_folder import save_model
+from dbnet_mm.utils.errors import InputError
+from dbnet_mm.utils.files import read_json, restore_folder, write_json
+from dbnet_mm.visualization.plots import save_calibration_plot
 
 MODEL_FOLDER = "model"
 HISTORY_FILE = "validation.json"

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dbnet_mm.errors import InputError
 from dbnet_mm.evaluation.scoring import Curve, Scores
+from dbnet_mm.utils.errors import InputError
 
 IOU = 0.5
 _MIN_TRUE_BOXES = 10  # fewer say nothing about precision, unless the data has few truths

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from dbnet_mm.data.queries import QuerySets
+from dbnet_mm.data.tables.queries import QuerySets
 from dbnet_mm.evaluation.matching import Matches, match_image
 from dbnet_mm.evaluation.result_files import ResultReader
 from dbnet_mm.evaluation.scoring import Scores
-from dbnet_mm.progress import progress
+from dbnet_mm.utils.progress import progress
 
 
 def score_file(path: Path, level: int, sets: QuerySets, scores: Scores) -> None:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dbnet_mm.data.columns import Ragged, offsets_of, ranges
-from dbnet_mm.data.queries import ImageQueries
+from dbnet_mm.data.tables.columns import Ragged, offsets_of, ranges
+from dbnet_mm.data.tables.queries import ImageQueries
 
 DETECTION_IOUS = (0.3, 0.5, 0.7)
 MAX_RANK = 10

@@ -16,7 +16,7 @@ from dbnet_mm.evaluation.result_files import as_written
 from dbnet_mm.evaluation.result_writer import ResultWriter
 from dbnet_mm.evaluation.scoring import Scores
 from dbnet_mm.evaluation.tables import format_scores, headline
-from dbnet_mm.heap import release_free_memory
+from dbnet_mm.utils.heap import release_free_memory
 
 _IMAGES_PER_RELEASE = 20
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from dbnet_mm.data.queries import QuerySets
 from dbnet_mm.data.readers.protocol import QUERY_FILES, split_file
-from dbnet_mm.errors import InputError
-from dbnet_mm.files import read_json, write_json
+from dbnet_mm.data.tables.queries import QuerySets
+from dbnet_mm.utils.errors import InputError
+from dbnet_mm.utils.files import read_json, write_json
 
 PROTOCOL_FOLDER = "protocol"
 ORIGIN_FILE = "results.json"

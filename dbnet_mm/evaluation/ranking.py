@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dbnet_mm.data.columns import offsets_of
-from dbnet_mm.errors import InputError
+from dbnet_mm.data.tables.columns import offsets_of
 from dbnet_mm.evaluation.matching import DETECTION_IOUS, Matches
-from dbnet_mm.heap import release_free_memory
-from dbnet_mm.progress import progress
+from dbnet_mm.utils.errors import InputError
+from dbnet_mm.utils.heap import release_free_memory
+from dbnet_mm.utils.progress import progress
 
 _SCORE_BITS, _PHRASE_BITS, _IMAGE_BITS = 32, 22, 10
 _CHUNK_BOXES = 4_000_000

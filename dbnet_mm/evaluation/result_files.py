@@ -17,9 +17,9 @@ from pathlib import Path
 
 import numpy as np
 
-from dbnet_mm.data.columns import offsets_of
-from dbnet_mm.errors import InputError
+from dbnet_mm.data.tables.columns import offsets_of
 from dbnet_mm.evaluation.matching import Detections
+from dbnet_mm.utils.errors import InputError
 
 _LINE = re.compile(rb"(\s*)(-?\d{1,18})\s*:")
 _BLANK_BRACKETS = bytes.maketrans(b"[],", b"   ")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mmengine.dist import all_gather_object, barrier, get_dist_info
 
-from dbnet_mm.data.queries import ImageQueries
+from dbnet_mm.data.tables.queries import ImageQueries
 from dbnet_mm.evaluation.matching import Detections
 from dbnet_mm.evaluation.result_files import format_lines, result_file
 

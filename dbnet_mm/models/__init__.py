@@ -1,17 +1,17 @@
 """The detector and its parts, in mmdet's registries. Shapes are named as in ``dbnet_mm.ops``."""
 
-from dbnet_mm.models.assigner import RegionTextAssigner
-from dbnet_mm.models.backbones import ResNetBackbone, VGGBackbone
-from dbnet_mm.models.char_cnn import CharCNN
-from dbnet_mm.models.conv_pathway import ConvRegionPathway
 from dbnet_mm.models.detector import DBNetDetector
 from dbnet_mm.models.head import DynamicClassifierHead
 from dbnet_mm.models.interfaces import RegionPathway, TextEncoder
-from dbnet_mm.models.loss import WeightedPairLoss
+from dbnet_mm.models.objective.assigner import RegionTextAssigner
+from dbnet_mm.models.objective.losses import WeightedPairLoss
+from dbnet_mm.models.objective.sampler import RegionTextSampler
 from dbnet_mm.models.owlvit import OwlViTRegionPathway, OwlViTTextEncoder
+from dbnet_mm.models.phrases.char_cnn import CharCNN
 from dbnet_mm.models.preprocessing import ImagePreprocessor
-from dbnet_mm.models.rpn import RegionProposalNetwork
-from dbnet_mm.models.sampler import RegionTextSampler
+from dbnet_mm.models.regions.backbones import ResNetBackbone, VGGBackbone
+from dbnet_mm.models.regions.conv_pathway import ConvRegionPathway
+from dbnet_mm.models.regions.rpn import RegionProposalNetwork
 
 __all__ = [
     "CharCNN",

@@ -8,7 +8,7 @@ from mmdet.registry import MODELS
 from mmengine.registry import Registry, build_from_cfg
 from torch.overrides import TorchFunctionMode
 
-from dbnet_mm.errors import InputError
+from dbnet_mm.utils.errors import InputError
 
 
 def build(config: dict, registry: Registry = MODELS, **defaults: Any) -> Any:

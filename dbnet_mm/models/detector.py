@@ -13,18 +13,18 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from dbnet_mm.errors import InputError
 from dbnet_mm.models import samples as unpack
-from dbnet_mm.models.backbones import ResNetBackbone
 from dbnet_mm.models.building import build
 from dbnet_mm.models.head import DynamicClassifierHead, classify
 from dbnet_mm.models.interfaces import RegionPathway, TextEncoder
-from dbnet_mm.models.phrase_cache import PhraseCache
-from dbnet_mm.models.postprocess import select_boxes
-from dbnet_mm.models.precision import PRECISIONS, autocast, store_in_bfloat16, uses_bfloat16
+from dbnet_mm.models.phrases.cache import PhraseCache
+from dbnet_mm.models.postprocessing import Selection, select_boxes
 from dbnet_mm.models.preprocessing import ImagePreprocessor
+from dbnet_mm.models.regions.backbones import ResNetBackbone
+from dbnet_mm.models.runtime.precision import PRECISIONS, autocast, store_in_bfloat16, uses_bfloat16
 from dbnet_mm.models.structures import Classifiers, Regions
 from dbnet_mm.ops.boxes import Boxes, clip_boxes, pad_boxes
+from dbnet_mm.utils.errors import InputError
 
 _TEST_DEFAULTS = {"nms_iou": 0.3, "score_thr": 0.0, "max_per_phrase": None}
 _REHEARSED = 32  # known phrases in each step
@@ -132,7 +132,8 @@ class DBNetDetector(BaseModel):
             scaled = Boxes(given.xyxy * batch.scales, given.valid) if given else None
             with self._autocast():
                 regions = self.region_pathway(batch, scaled)
-            regions = regions._replace(boxes=given.xyxy if given else regions.boxes / batch.scales)
+            own = clip_boxes(regions.boxes, batch.sizes) / batch.scales
+            regions = regions._replace(boxes=given.xyxy if given else own)
             parts.update(zip(members, zip(*regions, strict=True), strict=True))
         if len(groups) == 1:
             return regions
@@ -165,6 +166,17 @@ class DBNetDetector(BaseModel):
         """Step 3: logits (B, T, R), with minus infinity at padding."""
         logits = classify(classifiers, regions.features)
         return logits.masked_fill(~regions.valid[:, None], -torch.inf)
+
+    def select(
+        self,
+        regions: Regions,
+        classifiers: Classifiers,
+        nms_iou: float,
+        threshold: float = 0.0,
+        top_k: int | None = None,
+    ) -> list[Selection]:
+        """Step 3, then NMS and the cut for each phrase on its own: one selection an image."""
+        return select_boxes(regions, classifiers, nms_iou, threshold, top_k)
 
     def forward(
         self, inputs: Sequence[Tensor], data_samples: unpack.Samples, mode: str = "tensor"

@@ -7,11 +7,11 @@ from mmdet.registry import MODELS
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dbnet_mm.errors import InputError
 from dbnet_mm.models.building import build
-from dbnet_mm.models.precision import full_precision, is_fast_cpu
+from dbnet_mm.models.runtime.precision import full_precision, is_fast_cpu
 from dbnet_mm.models.structures import Classifiers, PhraseBatch, Regions
 from dbnet_mm.ops.reduce import masked_mean
+from dbnet_mm.utils.errors import InputError
 
 _STARTING_SLOPES = (0.1, 0.15)
 

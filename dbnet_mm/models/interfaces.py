@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-from dbnet_mm.errors import InputError
 from dbnet_mm.models.structures import ImageBatch, Regions
 from dbnet_mm.ops.boxes import Boxes
+from dbnet_mm.utils.errors import InputError
 
 if TYPE_CHECKING:
-    from dbnet_mm.models.sampler import RegionTextSampler
+    from dbnet_mm.models.objective.sampler import RegionTextSampler
 
 _NAMED_FAULTS = 20
 

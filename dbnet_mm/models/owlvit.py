@@ -17,16 +17,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import box_convert, generalized_box_iou_loss
 
-from dbnet_mm.errors import InputError
-from dbnet_mm.files import read_json
 from dbnet_mm.models.building import SkipRandomInit
 from dbnet_mm.models.interfaces import RegionPathway, TextEncoder
-from dbnet_mm.models.precision import full_precision
-from dbnet_mm.models.sampler import RegionTextSampler
+from dbnet_mm.models.objective.sampler import RegionTextSampler
+from dbnet_mm.models.runtime.precision import full_precision
 from dbnet_mm.models.structures import ImageBatch, Regions
-from dbnet_mm.models.weight_files import WEIGHTS_FILE, check_fit, locate, read_tensors
 from dbnet_mm.ops.boxes import Boxes, clip_boxes, nearest_boxes, take
 from dbnet_mm.ops.reduce import masked_mean
+from dbnet_mm.utils.errors import InputError
+from dbnet_mm.utils.files import read_json
+from dbnet_mm.utils.weights import WEIGHTS_FILE, check_fit, locate, read_tensors
 
 DEFAULT_MODEL = "google/owlvit-base-patch32"
 DEFAULT_THRESHOLD = 0.177  # its best F1 on Flickr30k Entities; see docs/accuracy.md

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from dbnet_mm.errors import InputError
 from dbnet_mm.models.structures import PhraseBatch, Regions, Truths
 from dbnet_mm.ops.boxes import pad_boxes
+from dbnet_mm.utils.errors import InputError
 
 if TYPE_CHECKING:
     from mmdet.structures import DetDataSample

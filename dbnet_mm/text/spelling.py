@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from dbnet_mm.errors import InputError
-from dbnet_mm.progress import progress
+from dbnet_mm.utils.errors import InputError
+from dbnet_mm.utils.progress import progress
 
 _MIN_LENGTH = 3
 _MAX_LENGTH = 24

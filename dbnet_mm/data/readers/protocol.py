@@ -4,11 +4,11 @@ from pathlib import Path
 
 import msgspec
 
-from dbnet_mm.data.annotations import Annotations, Id, Protocol
-from dbnet_mm.data.finder import ImageFinder
-from dbnet_mm.data.table import SPLITS
-from dbnet_mm.errors import InputError
-from dbnet_mm.files import read_json
+from dbnet_mm.data.readers.annotations import Annotations, Id, Protocol
+from dbnet_mm.data.readers.finder import ImageFinder
+from dbnet_mm.data.tables.table import SPLITS
+from dbnet_mm.utils.errors import InputError
+from dbnet_mm.utils.files import read_json
 
 UNSPLIT_FILE = "region_description.json"
 QUERY_FILES = {1: "level1_im2p.json", 2: "level2_im2p.json"}

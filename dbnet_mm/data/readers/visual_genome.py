@@ -4,11 +4,11 @@ from pathlib import Path
 
 import msgspec
 
-from dbnet_mm.data.annotations import Annotations, Id
-from dbnet_mm.data.finder import ImageFinder
-from dbnet_mm.errors import InputError
-from dbnet_mm.files import read_json
-from dbnet_mm.progress import progress
+from dbnet_mm.data.readers.annotations import Annotations, Id
+from dbnet_mm.data.readers.finder import ImageFinder
+from dbnet_mm.utils.errors import InputError
+from dbnet_mm.utils.files import read_json
+from dbnet_mm.utils.progress import progress
 
 
 class _Region(msgspec.Struct, gc=False):

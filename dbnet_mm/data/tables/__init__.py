@@ -1,0 +1,1 @@
+"""The cached annotation table: building it, splits, checks and query sets."""

@@ -1,0 +1,128 @@
+"""Which phrases are asked of which test image, at levels 0, 1 and 2."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from dbnet_mm.data.tables.columns import Ragged, offsets_of
+from dbnet_mm.data.tables.table import PhraseTable
+from dbnet_mm.text.stuff import is_stuff
+from dbnet_mm.utils.errors import InputError
+from dbnet_mm.utils.files import atomic_file
+from dbnet_mm.utils.progress import progress
+
+LEVELS = (0, 1, 2)
+
+
+class ImageQueries(NamedTuple):
+    """All that is needed to score one image's results. Q queries, G annotated boxes."""
+
+    order: int  # the image's place in the split, which settles ties
+    image_id: int
+    phrase_ids: np.ndarray  # (Q,)
+    levels: np.ndarray  # (Q,) bit n is set if the query belongs to level n
+    boxes: np.ndarray  # (G, 4)
+    box_phrase_ids: np.ndarray  # (G,)
+    box_crowd: np.ndarray  # (G,) bool
+
+
+@dataclass(frozen=True)
+class QuerySets:
+    """The queries of ``images``, up to ``level``."""
+
+    table: PhraseTable
+    images: np.ndarray
+    level: int
+    phrases: Ragged  # a row of phrase indices for each of the images
+    levels: np.ndarray  # aligned with phrases.values
+    official: bool
+
+    def of_image(self, position: int) -> ImageQueries:
+        table, image = self.table, self.images[position]
+        regions = table.regions_of(image)
+        return ImageQueries(
+            position,
+            int(table.image_ids[image]),
+            table.phrase_ids[self.phrases[position]],
+            Ragged(self.levels, self.phrases.offsets)[position].copy(),
+            table.boxes[regions].copy(),
+            table.phrase_ids[table.region_phrases[regions]],
+            table.region_crowd[regions].copy(),
+        )
+
+
+def _drawn_pairs(table: PhraseTable, own: np.ndarray, count: int, seed: int) -> list[np.ndarray]:
+    """The paper's rules. Pairs are coded as phrase * count + image, and ``own`` is sorted.
+
+    Level 1 adds as many negative images as a phrase has positive ones; level 2 five times as
+    many and at least 20, among them those of level 1. Stuff phrases are in neither.
+    """
+    rng = np.random.default_rng(seed)
+    phrases, lengths = np.unique(own // count, return_counts=True)
+    positives = Ragged(own % count, offsets_of(lengths))
+    level1, level2 = [own[:0]], [own[:0]]
+    texts = table.phrases.take(phrases)
+    for row, phrase in enumerate(progress(phrases.tolist(), "Drawing queries")):
+        if is_stuff(texts[row]):
+            continue
+        present = positives[row]
+        spare = count - len(present)
+        absent = rng.choice(spare, min(max(20, 5 * len(present)), spare), replace=False)
+        absent += np.searchsorted(present - np.arange(len(present)), absent, side="right")
+        pairs = phrase * count + np.concatenate([present, absent])
+        level1.append(pairs[: 2 * len(present)])
+        level2.append(pairs)
+    return [np.concatenate(level1), np.concatenate(level2)]
+
+
+def _given_pairs(table: PhraseTable, images: np.ndarray, level: int) -> list[np.ndarray] | None:
+    """The source's own query sets, if it has them for these images."""
+    given = [table.level1_queries, table.level2_queries]
+    pairs = []
+    for rows in given[:level]:
+        each = [rows[image] * len(images) + i for i, image in enumerate(images) if len(rows)]
+        pairs.append(np.concatenate([np.zeros(0, np.int64), *each]))
+    found = [len(level_pairs) > 0 for level_pairs in pairs]
+    if any(found) and not all(found):
+        raise InputError(
+            f"{table.info['source']}: level{found.index(False) + 1}_im2p.json is missing or has "
+            "no queries for this split. Add it, or choose a lower --level."
+        )
+    return pairs if any(found) else None
+
+
+def _build(table: PhraseTable, images: np.ndarray, level: int, seed: int) -> dict[str, np.ndarray]:
+    count = len(images)
+    regions, positions = table.truths_of(images)
+    own = np.unique(table.region_phrases[regions].astype(np.int64) * count + positions)
+    given = _given_pairs(table, images, level)
+    by_level = [own, *(given or (_drawn_pairs(table, own, count, seed) if level else []))[:level]]
+    pairs = np.unique(np.concatenate(by_level))
+    levels = np.zeros(len(pairs), np.uint8)
+    for n, members in enumerate(by_level):
+        levels[np.searchsorted(pairs, members)] |= 1 << n
+    rows = Ragged.grouped(pairs % count, np.arange(len(pairs)), count)
+    return {
+        "phrases": (pairs // count)[rows.values].astype(np.int32),
+        "offsets": rows.offsets,
+        "levels": levels[rows.values],
+        "official": np.array(given is not None or (not level and table.info["fixed_phrase_ids"])),
+    }
+
+
+def query_sets(table: PhraseTable, images: np.ndarray, level: int, seed: int = 0) -> QuerySets:
+    """The source's own query sets where it has them, else seeded ones. Kept beside the table."""
+    if level not in LEVELS:
+        raise InputError(f"The level must be 0, 1 or 2, not {level!r}.")
+    key = hashlib.sha256(images.tobytes() + repr(table.info["stamps"]).encode()).hexdigest()[:16]
+    path = Path(table.info["folder"]) / f"queries-{key}-{level}-{seed}.npz"
+    if not path.is_file():
+        arrays = _build(table, images, level, seed)
+        with atomic_file(path) as draft:
+            np.savez(draft, allow_pickle=False, **arrays)
+    with np.load(path) as saved:
+        phrases = Ragged(saved["phrases"], saved["offsets"])
+        return QuerySets(table, images, level, phrases, saved["levels"], bool(saved["official"]))

@@ -1,0 +1,83 @@
+"""The one columnar form that every annotation format is read into."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dbnet_mm.data.tables.columns import Ragged, Strings, ranges
+from dbnet_mm.utils.errors import InputError
+from dbnet_mm.utils.files import read_json, write_json
+
+SPLITS = ("train", "val", "test")
+UNUSED = len(SPLITS)
+
+
+@dataclass(frozen=True)
+class PhraseTable:
+    """N images, M annotated regions sorted by image, and P distinct phrases."""
+
+    image_ids: np.ndarray  # (N,) int64
+    image_paths: Strings
+    image_splits: np.ndarray  # (N,) index into SPLITS, or UNUSED
+    image_readable: np.ndarray  # (N,) bool
+    image_upright: np.ndarray  # (N,) bool: the boxes were drawn after EXIF rotation
+    region_offsets: np.ndarray  # (N + 1,)
+    boxes: np.ndarray  # (M, 4) float32, as annotated: not clipped
+    region_phrases: np.ndarray  # (M,) index into phrases
+    region_crowd: np.ndarray  # (M,) bool
+    phrases: Strings
+    phrase_ids: np.ndarray  # (P,) ascending; the ids in result files
+    phrase_frequency: np.ndarray  # (P,) counts that came with the source, else empty
+    level1_queries: Ragged  # N rows of phrase indices if they came with the source, else none
+    level2_queries: Ragged
+    info: dict[str, Any]  # format, source, digest, split file and the report's text
+
+    def split_images(self, split: str) -> np.ndarray:
+        """Indices of the images in ``split``, which may also be ``'all'``."""
+        if split not in (*SPLITS, "all"):
+            raise InputError(f"Unknown split {split!r}: use train, val, test or all.")
+        if split == "all":
+            return np.arange(len(self.image_ids))
+        return np.flatnonzero(self.image_splits == SPLITS.index(split))
+
+    def default_test_split(self) -> str:
+        return next((s for s in ("test", "val") if len(self.split_images(s))), "test")
+
+    def regions_of(self, image: int) -> slice:
+        return slice(self.region_offsets[image], self.region_offsets[image + 1])
+
+    def truths_of(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The regions of ``images`` other than crowds, and each one's position in ``images``."""
+        counts = np.diff(self.region_offsets)[images]
+        regions = ranges(self.region_offsets[images], counts)
+        keep = ~self.region_crowd[regions]
+        return regions[keep], np.repeat(np.arange(len(images)), counts)[keep]
+
+    def save(self, folder: Path) -> None:
+        for field in fields(self):
+            column = getattr(self, field.name)
+            column = column.rows if isinstance(column, Strings) else column
+            if isinstance(column, Ragged):
+                np.save(folder / f"{field.name}.offsets.npy", column.offsets)
+                column = column.values
+            if isinstance(column, np.ndarray):
+                np.save(folder / f"{field.name}.npy", column)
+        write_json(folder / "info.json", self.info)
+
+    @classmethod
+    def load(cls, folder: Path) -> "PhraseTable":
+        """Map the columns into memory, so that all workers share one copy."""
+
+        def mapped(name: str) -> np.ndarray:
+            return np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r"))
+
+        columns: dict[str, Any] = {"info": read_json(folder / "info.json")}
+        for field in fields(cls):
+            if field.type is np.ndarray:
+                columns[field.name] = mapped(field.name)
+            elif field.type in (Ragged, Strings):
+                rows = Ragged(mapped(field.name), mapped(f"{field.name}.offsets"))
+                columns[field.name] = Strings(rows) if field.type is Strings else rows
+        return cls(**columns)

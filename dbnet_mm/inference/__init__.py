@@ -1,0 +1,1 @@
+"""Finding phrases in images with a stored model."""

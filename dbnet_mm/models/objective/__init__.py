@@ -1,0 +1,1 @@
+"""What training optimizes: choosing pairs, labelling them, and their losses."""

@@ -1,0 +1,1 @@
+"""Step 2: from phrases to the vectors that the head turns into classifiers."""

@@ -1,0 +1,77 @@
+"""The paper's character-level text network."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from mmdet.registry import MODELS
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from dbnet_mm.models.interfaces import TextEncoder
+from dbnet_mm.text.alphabet import ALPHABET, encode_characters, why_unreadable
+from dbnet_mm.utils.errors import InputError
+
+_KERNELS = (7, 7, 3, 3, 3, 3)
+_POOLED = (0, 3, 5)
+_SLOPE = 0.1
+_PADDED_ALPHABET = 80  # tensor cores want a multiple of 8
+
+
+@MODELS.register_module()
+class CharCNN(TextEncoder):
+    """Six convolutions, three pools and a linear layer over a phrase repeated to ``length``.
+
+    Args:
+        length: characters read, a multiple of 8.
+        channels: of the six convolutions.
+        out_channels: of the linear layer.
+        init_std: draw weights from this normal, as the authors do. None is Kaiming's rule.
+    """
+
+    def __init__(
+        self,
+        length: int = 256,
+        channels: Sequence[int] = (256, 256, 256, 256, 512, 512),
+        out_channels: int = 2048,
+        init_std: float | None = None,
+    ) -> None:
+        super().__init__()
+        if length % 8 or len(channels) != len(_KERNELS):
+            raise InputError("CharCNN needs six channel counts and a length divisible by 8.")
+        self.length, self.out_channels = length, out_channels
+        # Two-dimensional layers of height 1 can run channels-last.
+        self.convs: Any = nn.ModuleList(
+            nn.Conv2d(before, after, (1, kernel), padding=(0, kernel // 2))
+            for before, after, kernel in zip(
+                (len(ALPHABET), *channels), channels, _KERNELS, strict=False
+            )
+        )
+        self.fc = nn.Linear(channels[-1] * length // 8, out_channels)
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                if init_std is None:
+                    nn.init.kaiming_normal_(layer.weight, _SLOPE)
+                else:
+                    nn.init.normal_(layer.weight, std=init_std)
+                nn.init.constant_(layer.bias, 0.01)  # type: ignore[arg-type]
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def tokenize(self, phrases: Sequence[str]) -> Tensor:
+        return torch.from_numpy(encode_characters(phrases, self.length)).long()
+
+    def unreadable(self, phrases: Sequence[str]) -> dict[str, str]:
+        return {p: reason for p in phrases if (reason := why_unreadable(p, self.length))}
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        symbols = torch.arange(_PADDED_ALPHABET, device=tokens.device)
+        x = (tokens[:, None, :, None] == symbols).permute(0, 3, 1, 2).to(self.fc.weight.dtype)
+        for index, conv in enumerate(self.convs):
+            if index == 0:
+                weight = F.pad(conv.weight, (0, 0, 0, 0, 0, _PADDED_ALPHABET - len(ALPHABET)))
+                x = F.conv2d(x, weight, conv.bias, padding=conv.padding)
+            else:
+                x = conv(x)
+            # The activation is monotonic, so pooling first gives the same for half the work.
+            x = F.leaky_relu_(F.max_pool2d(x, (1, 2)) if index in _POOLED else x, _SLOPE)
+        return F.leaky_relu(self.fc(x.flatten(1)), _SLOPE)

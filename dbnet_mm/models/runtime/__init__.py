@@ -1,0 +1,1 @@
+"""Number formats and hardware back ends. Private torch calls stand only here."""

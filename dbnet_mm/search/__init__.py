@@ -1,0 +1,1 @@
+"""Searching a photo collection by phrase."""

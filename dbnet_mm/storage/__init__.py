@@ -1,0 +1,1 @@
+"""Stored models: model folders, their migrations, converting and exporting."""

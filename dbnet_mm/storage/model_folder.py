@@ -1,0 +1,163 @@
+"""Stored models: a model folder, a checkpoint, or OWL-ViT's published towers.
+
+A model folder has ``model.safetensors`` and ``model.json``. Loading runs no code from it and
+builds only types that are registered already.
+"""
+
+import copy
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from mmdet.registry import MODELS, TASK_UTILS
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from dbnet_mm.models import DBNetDetector
+from dbnet_mm.models.building import SkipRandomInit, build
+from dbnet_mm.models.owlvit import DEFAULT_MODEL, DEFAULT_THRESHOLD, published_model
+from dbnet_mm.utils.errors import InputError
+from dbnet_mm.utils.files import PathLike, atomic_folder, read_json, restore_folder, write_json
+from dbnet_mm.utils.weights import WEIGHTS_FILE, load_weights, locate, read_tensors
+
+FORMAT_VERSION = 1
+CARD_FILE = "model.json"
+CARD_KEY = "dbnet_mm"  # in a checkpoint's meta
+_PARTS_WITH_FILES = ("region_pathway", "text_encoder")
+
+
+class ModelCard(msgspec.Struct):
+    """The content of ``model.json``."""
+
+    model: dict[str, Any]  # the detector's config
+    format_version: int = FORMAT_VERSION
+    threshold: float | None = None
+    calibration: dict[str, Any] | None = None  # how the threshold was chosen
+    trained_on: list[str] = []  # identifies the data, so that a test can hold its images out
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    name: str
+    card: ModelCard
+    weights_file: Path | None  # None where the components load their own
+    folder: Path | None = None
+
+    def files(self) -> list[Path]:
+        """What no output may replace."""
+        if self.folder:
+            return list(self.folder.iterdir())
+        return [self.weights_file] if self.weights_file else []
+
+    def weights(self) -> dict[str, Tensor]:
+        content = read_tensors(self.weights_file) if self.weights_file else {}
+        return content.get("state_dict", content)
+
+    def fingerprint(self) -> str:
+        """Identifies the weights and the settings that scores depend on, wherever they lie."""
+        digest = hashlib.sha256(
+            json.dumps(self.card.model["preprocessing"], sort_keys=True).encode()
+        )
+        path = self.weights_file or locate(self.name, [WEIGHTS_FILE]) / WEIGHTS_FILE
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+        return digest.hexdigest()
+
+    def load_into(self, detector: DBNetDetector) -> None:
+        if self.weights_file:
+            load_weights(detector, self.weights(), self.name)
+
+    def config(self) -> dict[str, Any]:
+        """The detector's config, checked, with the folder's own files in place."""
+        config = copy.deepcopy(self.card.model)
+        if config.get("type") != DBNetDetector.__name__:
+            raise InputError(f"{self.name} does not describe a DBNetDetector.")
+        for name in _types_in(config):
+            if str(name) not in MODELS.module_dict and str(name) not in TASK_UTILS.module_dict:
+                raise InputError(
+                    f"{self.name} uses {name!r}, which is not registered. If it is your own "
+                    "component, import its module first (--import MODULE)."
+                )
+        for part in _PARTS_WITH_FILES:
+            if self.folder and (self.folder / part).is_dir():
+                config[part]["pretrained"] = str(self.folder / part)
+        return config
+
+    def build(self, **overrides: Any) -> DBNetDetector:
+        with SkipRandomInit():
+            detector = build(self.config() | overrides)
+        self.load_into(detector)
+        return detector.eval()
+
+
+def _types_in(config: Any) -> Iterator[Any]:
+    if isinstance(config, dict):
+        if "type" in config:
+            yield config["type"]
+        config = list(config.values())
+    if isinstance(config, list | tuple):
+        for item in config:
+            yield from _types_in(item)
+
+
+def _card(content: Any, origin: PathLike) -> ModelCard:
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{origin} has format {version}, from a newer dbnet_mm. Upgrade to use it."
+        )
+    try:
+        return msgspec.convert(content, ModelCard)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{origin}: {error}") from None
+
+
+def open_model(name: PathLike | None = None) -> StoredModel:
+    """``name`` is a model folder, a work folder, a checkpoint, or an OWL-ViT by name or folder."""
+    name = str(name or DEFAULT_MODEL)
+    path = Path(name).expanduser()
+    if path.is_file():
+        stored = read_tensors(path).get("meta", {}).get(CARD_KEY)
+        return StoredModel(name, _card(stored, path) if stored else ModelCard({}), path)
+    for folder in (path, path / "model"):
+        restore_folder(folder.absolute())
+        if (folder / CARD_FILE).is_file():
+            card = _card(read_json(folder / CARD_FILE), folder / CARD_FILE)
+            return StoredModel(name, card, folder / WEIGHTS_FILE, folder.resolve())
+    threshold = DEFAULT_THRESHOLD if name == DEFAULT_MODEL else None
+    return StoredModel(name, ModelCard(published_model(name), threshold=threshold), None)
+
+
+def require_new_folder(folder: Path) -> None:
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise InputError(f"{folder} exists already. Name a new folder, or remove that one.")
+
+
+def write_card(folder: Path, card: ModelCard) -> None:
+    write_json(folder / CARD_FILE, msgspec.to_builtins(card))
+
+
+def save_model(folder: PathLike, detector: DBNetDetector, card: ModelCard) -> None:
+    """Write a model folder, replacing the one that is there as a whole."""
+    weights = {
+        name: value.detach().cpu().clone(memory_format=torch.contiguous_format)
+        for name, value in detector.state_dict().items()
+    }
+    with atomic_folder(folder) as draft:
+        write_card(draft, card)
+        try:
+            save_file(weights, draft / WEIGHTS_FILE)
+        except SafetensorError as error:
+            raise OSError(f"{folder}: {error}") from error
+        (draft / WEIGHTS_FILE).chmod((draft / CARD_FILE).stat().st_mode)  # it is made private
+        for part in _PARTS_WITH_FILES:
+            for name, content in getattr(detector, part).files().items():
+                (draft / part).mkdir(exist_ok=True)
+                (draft / part / name).write_bytes(content)

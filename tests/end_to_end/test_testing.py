@@ -1,0 +1,114 @@
+"""The test, evaluate, calibrate and browse commands on a trained model."""
+
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+from helpers import options, run, write
+from scipy.io import savemat
+
+from dbnet_mm.apis.testing import held_out_split
+from dbnet_mm.data.tables.cache import open_table
+from dbnet_mm.engine.checkpoints import data_marks
+from dbnet_mm.storage.model_folder import open_model
+
+
+def measure(model, data, *flags):
+    quiet = options(log_level="ERROR")
+    assert run("test", "dbnet_demo", model, "--data", data, "--json", "m.json", *flags, *quiet) == 0
+    return json.loads(Path("m.json").read_text())
+
+
+def test_result_files_give_the_same_figures(model, scenes, capsys):
+    direct = measure(model, scenes, "--results", "out", "--show-dir", "show", "--out", "p.pkl")
+    assert run("evaluate", "out", "--data", scenes, "--json", "again.json") == 0
+    assert json.loads(Path("again.json").read_text()) == direct
+    assert "built, not the official" in capsys.readouterr().out
+    assert len(list(Path("show").iterdir())) == len(pickle.loads(Path("p.pkl").read_bytes())) == 7
+
+    measure(model, scenes, "--results", "out", "--level", "0")
+    assert {p.name for p in Path("out").iterdir()} == {"level_0.txt", "protocol", "results.json"}
+
+
+def test_evaluate_refuses_other_data(model, scenes, tmp_path, capsys):
+    measure(model, scenes, "--results", "out")
+    moved = shutil.copytree(scenes, tmp_path / "moved")
+    assert run("evaluate", "out", "--data", moved) == 0
+    write(moved / "splits.json", {"test": [1, 2]})
+    assert run("evaluate", "out", "--data", moved) == 1
+    file = moved / "region_descriptions.json"
+    write(file, file.read_text().replace("red", "pink"))
+    assert run("evaluate", "out", "--data", moved) == 1
+    shutil.rmtree("out/protocol")
+    assert run("evaluate", "out", "--data", scenes) == 1
+    errors = capsys.readouterr().err
+    assert all(part in errors for part in ("another test split", "differ", "no phrase table"))
+
+
+def test_official_queries_and_edgeboxes(model, scenes, tmp_path):
+    """The files written beside results are in the authors' formats, so they serve as a source."""
+    built = measure(model, scenes, "--results", "out")
+    table = open_table(scenes)
+    for image, image_id in enumerate(table.image_ids):
+        x1, y1, x2, y2 = table.boxes[table.regions_of(image)].T
+        savemat(
+            tmp_path / f"{image_id}.mat", {"bbs": np.stack([x1 + 1, y1 + 1, x2 - x1, y2 - y1], 1)}
+        )
+    official = measure(model, "out/protocol", "--images", scenes, "--proposals", tmp_path)
+    assert official["query_sets"] == "official" and official["localization"]["median_iou"] == 1
+    assert (
+        official["detection"]["level_2"]["num_queries"]
+        == built["detection"]["level_2"]["num_queries"]
+    )
+
+
+def test_an_unreadable_image_is_a_miss(model, scenes, tmp_path):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    whole = measure(model, data)["localization"]
+    write(data / "images/36.png", "")
+    damaged = measure(model, data)
+    assert damaged["notes"] == {"unreadable images, counted as misses": 1}
+    assert damaged["localization"]["num_queries"] == whole["num_queries"]
+    assert damaged["localization"]["recall"][4][0] < whole["recall"][4][0] - 0.1
+
+
+def test_an_unsplit_source_is_tested_whole_unless_trained_on(model, scenes, tmp_path):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    (data / "splits.json").unlink()
+    table, stored = open_table(data), open_model(model)
+    assert held_out_split(table, stored) == "all"
+    stored.card.trained_on = data_marks(table)
+    assert held_out_split(table, stored) == "test"
+
+
+def test_inputs_are_not_overwritten(model, scenes):
+    before = (scenes / "splits.json").read_text()
+    assert run("test", "dbnet_demo", model, "--data", scenes, "--json", scenes / "splits.json") == 1
+    assert (scenes / "splits.json").read_text() == before
+
+
+def test_a_calibrated_threshold_holds_on_unseen_scenes(model, demo_dir, tmp_path):
+    from dbnet_mm.apis.config import load_config
+    from dbnet_mm.apis.data_options import DataOptions
+    from dbnet_mm.apis.testing import run_test
+
+    data = demo_dir / "generated_scenes"
+    assert (
+        run("calibrate", "--model", model, "--data", data, "--precision", 0.8, "--out", "new") == 0
+    )
+    card = open_model("new").card
+    assert card.calibration["precision"] >= 0.8 and card.calibration["absent_queries"] > 0
+    assert (tmp_path / "new/calibration.png").is_file()
+    cfg = load_config("dbnet_demo", {"log_level": "ERROR"})
+    curve = run_test(cfg, "new", DataOptions(str(data))).curves[2, 0.5]
+    assert curve.precision[curve.scores >= card.threshold][-1] >= 0.75
+    assert run("calibrate", "--model", model, "--data", data, "--out", "new") == 1
+    assert run("calibrate", "--model", "new", "--data", data) == 0
+    assert open_model("new").card.calibration["goal"] == "best F1"
+
+
+def test_the_browser_draws_labelled_regions(scenes):
+    assert run("browse", "dbnet_demo", "--data", scenes, "--output-dir", "b", "--show-num", 3) == 0
+    assert len(list(Path("b").glob("*_labels.jpg"))) == 3
