@@ -65,7 +65,7 @@ def main() -> None:
     table, finder = open_table(args.data), Witness()
     images = table.split_images("train")[: -(-args.regions // ALL_REGIONS)]
     phrases = table.phrases.take(
-        np.unique(table.region_phrases[table.truths_of(table.split_images("val"))[0]])
+        np.unique(table.region_phrases[table.object_rows(table.split_images("val"))[0]])
     )
     queries = random.Random(0).sample([p for p in phrases if len(p) < 40], QUERIES)
     finder.watch(table, images, queries)

@@ -41,7 +41,7 @@ def browse(cfg: Config, data: DataOptions, folder: Path, count: int, seed: int =
     assigner, sampler = (build(cfg.model.train_cfg[k], TASK_UTILS) for k in ("assigner", "sampler"))
     sampler.set_phrase_pool(dataset.table.phrases.take, dataset.phrase_counts())
     torch.manual_seed(seed)
-    annotated = np.unique(dataset.table.truths_of(dataset.images)[1])
+    annotated = np.unique(dataset.table.object_rows(dataset.images)[1])
     paths = []
     for index in progress(np.random.default_rng(seed).permutation(annotated)[:count], "Drawing"):
         item = dataset[int(index), seed]

@@ -17,17 +17,17 @@ from dbnet_mm.utils.files import PathLike, check_output, write_json
 
 
 def _require_match(folder: Path, origin: Origin, stored: PhraseTable, source: PhraseTable) -> None:
-    if source.info["digest"] not in (origin.digest, stored.info["digest"]):
+    if source.info.digest not in (origin.digest, stored.info.digest):
         raise InputError(
             f"The results in {folder} were made on {origin.source}, whose annotations differ from "
-            f"those in {source.info['source']}. Name the same data, or test again."
+            f"those in {source.info.source}. Name the same data, or test again."
         )
-    if source.info["digest"] == origin.digest and source.info["has_split"]:
+    if source.info.digest == origin.digest and source.info.has_split:
         expected = source.image_ids[source.split_images(origin.split)]
         if len(np.setxor1d(expected, stored.image_ids)):
             raise InputError(
                 f"The results in {folder} were made on another {origin.split} split than that of "
-                f"{source.info['source']}. Name the same split file, or test again."
+                f"{source.info.source}. Name the same split file, or test again."
             )
 
 
@@ -44,7 +44,7 @@ def evaluate(
     if not files:
         raise InputError(f"{folder} has no level_0.txt, level_1.txt or level_2.txt.")
     table = open_table(source, split_file=split_file, with_images=False) if source else None
-    inputs = [*files.values(), *(table.info["files"] if table else [])]
+    inputs = [*files.values(), *(table.info.files if table else [])]
     if origin := read_origin(folder):
         if split not in (None, origin.split):
             raise InputError(f"The results in {folder} are of the {origin.split} split.")
@@ -52,15 +52,15 @@ def evaluate(
         if table:
             _require_match(folder, origin, stored, table)
         table, split = stored, "all"
-    elif table is None or not table.info["fixed_phrase_ids"]:
+    elif table is None or not table.info.fixed_phrase_ids:
         raise InputError(
             f"{folder} has no phrase table, so its phrase ids mean nothing yet. Write it with "
             "`dbnet-mm test --results`, or give the authors' protocol files as --data."
         )
-    split = split or (table.default_test_split() if table.info["has_split"] else "all")
+    split = split or (table.default_test_split() if table.info.has_split else "all")
     images = table.split_images(split)
     if not len(images):
-        raise InputError(f"{table.info['source']}: the {split} split has no images.")
+        raise InputError(f"{table.info.source}: the {split} split has no images.")
     if json:
         check_output(json, inputs)
     sets = query_sets(table, images, max(files))
@@ -68,7 +68,7 @@ def evaluate(
         sets = replace(sets, official=origin.official_queries)
     elif not sets.official:
         raise InputError(
-            f"{table.info['source']} has no level{max(files)}_im2p.json for the {split} split, so "
+            f"{table.info.source} has no level{max(files)}_im2p.json for the {split} split, so "
             f"the queries of {files[max(files)]} are unknown."
         )
     scores = Scores(official_queries=sets.official)

@@ -19,7 +19,7 @@ _CHUNK = 20_000
 
 def unreadable_report(table: PhraseTable, images: np.ndarray, encoder: "TextEncoder") -> str:
     """Counts the phrases of ``images`` that a text encoder reads only in part."""
-    phrases = np.unique(table.region_phrases[table.truths_of(images)[0]])
+    phrases = np.unique(table.region_phrases[table.object_rows(images)[0]])
     report = Report()
     for start in progress(range(0, len(phrases), _CHUNK), "Checking phrases"):
         found = encoder.unreadable(table.phrases.take(phrases[start : start + _CHUNK]))

@@ -45,7 +45,7 @@ class Outputs:
 
 def held_out_split(table: PhraseTable, model: StoredModel, preferred: str | None = None) -> str:
     """An unsplit source is used whole, unless the model trained on it."""
-    if not table.info["has_split"] and set(data_marks(table)).isdisjoint(model.card.trained_on):
+    if not table.info.has_split and set(data_marks(table)).isdisjoint(model.card.trained_on):
         return "all"
     if preferred and len(table.split_images(preferred)):
         return preferred
@@ -76,11 +76,11 @@ def _staged_results(folder: Path) -> Iterator[Path]:
 
 
 def _check_outputs(outputs: Outputs, table: PhraseTable, model: StoredModel) -> None:
-    inputs = [*table.info["files"], *model.files()]
+    inputs = [*table.info.files, *model.files()]
     for output in filter(None, (outputs.json, outputs.pickle)):
         check_output(output, inputs)
     if outputs.results and (protocol := Path(outputs.results) / PROTOCOL_FOLDER).exists():
-        is_source = Path(table.info["source"]).is_relative_to(protocol.resolve())
+        is_source = Path(table.info.source).is_relative_to(protocol.resolve())
         if is_source or not protocol.with_name(ORIGIN_FILE).is_file():
             raise InputError(f"Writing results would replace {protocol}. Choose another folder.")
 

@@ -31,7 +31,7 @@ def _choose_splits(cfg: Config, data: DataOptions) -> list[PhraseTable]:
     if data.val_source:
         tables.append(table_of(val))
         for dataset, table in zip((train, val), tables, strict=True):
-            if not table.info["has_split"]:
+            if not table.info.has_split:
                 dataset.split = "all"
     elif val.data_root == train.data_root and not len(tables[0].split_images(val.split)):
         cfg.val_dataloader = cfg.val_cfg = cfg.val_evaluator = None

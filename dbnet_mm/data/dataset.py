@@ -85,17 +85,17 @@ class VisualGenomePhraseDataset(Dataset):
         if not self.test_mode:
             self.images = readable
         if not len(self.images):
-            raise InputError(f"{table.info['source']}: the {self.split} split has no images.")
+            raise InputError(f"{table.info.source}: the {self.split} split has no images.")
         self.proposals = None
         if self._proposal_path is not None:
             self.proposals = ProposalStore(Path(self._proposal_path).expanduser())
             ids, paths = table.image_ids[readable].tolist(), table.image_paths.take(readable)
             self.proposals.require(ids, paths)
-        self.metainfo.update(digest=table.info["digest"], split=self.split)
+        self.metainfo.update(digest=table.info.digest, split=self.split)
         if self.test_mode:
             self.queries = query_sets(table, self.images, self.level, self.seed)
             if not self.queries.levels.any():
-                raise InputError(f"{table.info['source']}: the {self.split} split has no regions.")
+                raise InputError(f"{table.info.source}: the {self.split} split has no regions.")
             self.metainfo.update(level=self.level, official_queries=self.queries.official)
             if self.shuffle_phrases:
                 self._asked = np.unique(self.queries.phrases.values)
@@ -109,7 +109,7 @@ class VisualGenomePhraseDataset(Dataset):
     def phrase_counts(self) -> np.ndarray:
         """How often each phrase of the table occurs in this split."""
         table = self.table
-        regions, _ = table.truths_of(self.images)
+        regions, _ = table.object_rows(self.images)
         counts = np.bincount(table.region_phrases[regions], minlength=len(table.phrases))
         return table.phrase_frequency * (counts > 0) if len(table.phrase_frequency) else counts
 

@@ -46,8 +46,8 @@ def list_checkpoints(folder: Path) -> list[Path]:
 
 def data_marks(table: PhraseTable) -> list[str]:
     """One mark for the annotations, which survives a move, and one for their place, an edit."""
-    place = hashlib.sha256(repr(table.info["source"]).encode()).hexdigest()[:32]
-    return [table.info["digest"], place]
+    place = hashlib.sha256(repr(table.info.source).encode()).hexdigest()[:32]
+    return [table.info.digest, place]
 
 
 def card_of(runner: Runner) -> ModelCard:

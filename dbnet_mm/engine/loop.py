@@ -35,7 +35,7 @@ class DBNetTrainLoop(IterBasedTrainLoop):
         dataset: Any = self.dataloader.dataset
         counts = dataset.phrase_counts()
         if not counts.any():
-            raise InputError(f"{dataset.table.info['source']}: the training split has no regions.")
+            raise InputError(f"{dataset.table.info.source}: the training split has no regions.")
         detector_of(self.runner).sampler.set_phrase_pool(dataset.table.phrases.take, counts)
 
     def _validation_is_due(self) -> bool:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dbnet_mm.data.tables.queries import QuerySets
+from dbnet_mm.data.tables.queries import QuerySets, in_level
 from dbnet_mm.evaluation.matching import Matches, match_image
 from dbnet_mm.evaluation.result_files import ResultReader
 from dbnet_mm.evaluation.scoring import Scores
@@ -18,7 +18,7 @@ def score_file(path: Path, level: int, sets: QuerySets, scores: Scores) -> None:
     matches: list[Matches] = []
     for position in progress(range(len(sets.images)), f"Reading {path.name}"):
         queries = sets.of_image(position)
-        expected = queries.phrase_ids[queries.levels >> level & 1 > 0]
+        expected = queries.phrase_ids[in_level(queries.levels, level)]
         given, detections = reader.read(queries.image_id)
         missing = np.setdiff1d(expected, given)
         order = file_order.pop(queries.image_id, None)

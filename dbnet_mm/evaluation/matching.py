@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dbnet_mm.data.tables.columns import Ragged, offsets_of, ranges
-from dbnet_mm.data.tables.queries import ImageQueries
+from dbnet_mm.data.tables.queries import ImageQueries, in_level
 
 DETECTION_IOUS = (0.3, 0.5, 0.7)
 MAX_RANK = 10
@@ -160,5 +160,5 @@ def match_image(queries: ImageQueries, detections: Detections) -> Matches:
         scores=scores,
         hits=hits,
         hit_flags=flags[flags.any(1)],
-        top_ious=top_ious[(counts > 0) & (queries.levels & 1 > 0)],
+        top_ious=top_ious[(counts > 0) & in_level(queries.levels, 0)],
     )

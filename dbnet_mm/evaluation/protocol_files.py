@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from dbnet_mm.data.readers.protocol import QUERY_FILES, split_file
-from dbnet_mm.data.tables.queries import QuerySets
+from dbnet_mm.data.tables.queries import QuerySets, in_level
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import read_json, write_json
 
@@ -60,10 +60,10 @@ def write_protocol(folder: Path, sets: QuerySets, split: str) -> None:
     write_json(out / "subset_splits.json", {"train": [], "val": [], "test": image_ids}, indent=None)
     for level in range(1, sets.level + 1):
         queries = map(sets.of_image, range(len(image_ids)))
-        asked = {q.image_id: q.phrase_ids[q.levels >> level & 1 > 0].tolist() for q in queries}
+        asked = {q.image_id: q.phrase_ids[in_level(q.levels, level)].tolist() for q in queries}
         write_json(out / QUERY_FILES[level], asked, indent=None)
     info = table.info
-    origin = Origin(_VERSION, info["source"], info["digest"], split, sets.level, sets.official)
+    origin = Origin(_VERSION, info.source, info.digest, split, sets.level, sets.official)
     write_json(folder / ORIGIN_FILE, msgspec.to_builtins(origin))
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dbnet_mm.data.tables.columns import offsets_of
+from dbnet_mm.data.tables.queries import in_level
 from dbnet_mm.evaluation.matching import DETECTION_IOUS, Matches
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.heap import release_free_memory
@@ -39,7 +40,7 @@ class Hits(NamedTuple):
 def hits_of(image: Matches, level: int) -> Hits:
     offsets = offsets_of(image.lengths)
     query = np.searchsorted(offsets, image.hits, side="right") - 1
-    keep = image.levels[query] >> level & 1 > 0
+    keep = in_level(image.levels[query], level)
     hits, query = image.hits[keep], query[keep]
     changes = np.concatenate([[0], np.flatnonzero(image.scores[1:] != image.scores[:-1]) + 1])
     run_start = np.maximum(changes[np.searchsorted(changes, hits, "right") - 1], offsets[query])
@@ -88,7 +89,7 @@ def _chunks(images: Sequence[Matches], level: int) -> Iterator[list[Matches]]:
     boxes = 0
     for image in progress(sorted(images, key=lambda m: m.order), f"Scoring level {level}"):
         chunk.append(image)
-        boxes += int(image.lengths[image.levels >> level & 1 > 0].sum())
+        boxes += int(image.lengths[in_level(image.levels, level)].sum())
         if boxes >= _CHUNK_BOXES or len(chunk) == (1 << _IMAGE_BITS) - 1:
             yield chunk
             chunk, boxes = [], 0
@@ -112,7 +113,7 @@ def count_above(
         release_free_memory()
         scores, ids, counts = [], [], []
         for image in chunk:
-            asked = image.levels >> level & 1 > 0
+            asked = in_level(image.levels, level)
             scores.append(image.scores[np.repeat(asked, image.lengths)])
             ids.append(image.phrase_ids[asked])
             counts.append(image.lengths[asked])

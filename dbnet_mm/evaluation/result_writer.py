@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mmengine.dist import all_gather_object, barrier, get_dist_info
 
-from dbnet_mm.data.tables.queries import ImageQueries
+from dbnet_mm.data.tables.queries import ImageQueries, in_level
 from dbnet_mm.evaluation.matching import Detections
 from dbnet_mm.evaluation.result_files import format_lines, result_file
 
@@ -25,7 +25,7 @@ class ResultWriter:
     def add(self, queries: ImageQueries, detections: Detections) -> None:
         lines = format_lines(queries.phrase_ids, detections)
         for level, blocks in self._blocks.items():
-            block = "".join(compress(lines, queries.levels >> level & 1))
+            block = "".join(compress(lines, in_level(queries.levels, level)))
             with self._part(level, get_dist_info()[0]).open("ab") as part:
                 start = part.tell()
                 size = part.write(f"{queries.image_id}:\n{block}".encode()) if block else 0

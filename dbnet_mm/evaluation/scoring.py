@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dbnet_mm.data.tables.queries import in_level
 from dbnet_mm.evaluation.matching import DETECTION_IOUS, MAX_RANK, Matches
 from dbnet_mm.evaluation.ranking import Hits, PhraseOrder, count_above, hits_of
 
@@ -126,7 +127,7 @@ def _phrase_totals(
     """The level's phrases, each one's truths, and the numbers of all and of absent queries."""
     ids, positives = [np.zeros(0, np.int64)], [np.zeros(0, np.int32)]
     for image in images:
-        asked = image.levels >> level & 1 > 0
+        asked = in_level(image.levels, level)
         ids.append(image.phrase_ids[asked])
         positives.append(image.positives[asked])
     all_ids, counts = np.concatenate(ids), np.concatenate(positives)

@@ -10,6 +10,7 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from PIL import Image
 
+from dbnet_mm.data.tables.queries import in_level
 from dbnet_mm.models import samples as unpack
 from dbnet_mm.visualization.drawing import PALETTE, Mark, draw_marks, save_picture
 
@@ -23,7 +24,7 @@ def draw_result(image: np.ndarray, sample: Any) -> Image.Image:
     queries, found = sample.queries, sample.pred_instances
     marks: list[Mark] = []
     shown: set[bytes] = set()
-    for query in np.flatnonzero(queries.levels & 1):
+    for query in np.flatnonzero(in_level(queries.levels, 0)):
         truths = queries.boxes[queries.box_phrase_ids == queries.phrase_ids[query]]
         if truths.tobytes() in shown or len(shown) == len(PALETTE):
             continue

@@ -17,7 +17,7 @@ from dbnet_mm.data.proposals import ProposalStore, read_edgeboxes
 from dbnet_mm.data.sampler import ResumableSampler
 from dbnet_mm.data.tables import cache
 from dbnet_mm.data.tables.cache import open_table
-from dbnet_mm.data.tables.queries import query_sets
+from dbnet_mm.data.tables.queries import in_level, query_sets
 from dbnet_mm.data.transforms import PhraseSafeFlip
 from dbnet_mm.utils.errors import InputError
 
@@ -42,7 +42,7 @@ def dirty(tmp_path):
 
 
 def test_the_report_names_everything(dirty):
-    report = Path(open_table(dirty).info["folder"], "report.txt").read_text()
+    report = Path(open_table(dirty).info.folder, "report.txt").read_text()
     for expected in (
         "2.jpg: no such file",
         "3.jpg: cannot be decoded",
@@ -89,7 +89,7 @@ def test_the_cache_is_rebuilt_only_when_something_changes(tmp_path, monkeypatch)
     assert list(open_table(tmp_path).phrases) == ["a cat"] and list(table.phrases) == ["a dog"]
     (tmp_path / "images/2.jpg").unlink()
     assert open_table(tmp_path).image_readable.tolist() == [True, False]
-    Path(table.info["folder"], "boxes.npy").write_bytes(b"damaged")
+    Path(table.info.folder, "boxes.npy").write_bytes(b"damaged")
     assert len(open_table(tmp_path).boxes) == 2
     open_table(tmp_path, seed=1)
     assert len(builds) == 5
@@ -103,7 +103,7 @@ def test_preparing_twice_at_once_after_a_kill(tmp_path):
     assert [p.wait() for p in [subprocess.Popen(command) for _ in range(2)]] == [0, 0]
     table = open_table(tmp_path)
     assert len(rows_of(table)) == 199
-    assert not list(Path(table.info["folder"]).parent.glob(".draft*"))
+    assert not list(Path(table.info.folder).parent.glob(".draft*"))
 
 
 def test_the_seeded_split_ignores_record_order(tmp_path):
@@ -112,7 +112,7 @@ def test_the_seeded_split_ignores_record_order(tmp_path):
         table = open_table(write_genome(tmp_path / name, {i: [DOG] for i in ids}))
         splits.append(dict(zip(table.image_ids, table.image_splits, strict=True)))
     assert splits[0] == splits[1]
-    assert "at random with seed 0: 24 train, 3 val, 3 test" in table.info["summary"]
+    assert "at random with seed 0: 24 train, 3 val, 3 test" in table.info.summary
 
 
 def test_query_sets_follow_the_papers_rules(tmp_path):
@@ -124,7 +124,7 @@ def test_query_sets_follow_the_papers_rules(tmp_path):
         sets = query_sets(table, np.arange(60), 2, seed)
         asked = {phrase: set() for phrase in present}
         for queries in map(sets.of_image, range(60)):
-            for phrase_id in queries.phrase_ids[queries.levels >> level & 1 > 0]:
+            for phrase_id in queries.phrase_ids[in_level(queries.levels, level)]:
                 asked[table.phrases[phrase_id - 1]].add(queries.image_id)
         return asked
 
@@ -192,3 +192,12 @@ def test_a_proposal_file_runs_no_code(tmp_path):
     with pytest.raises(InputError, match="os.mkdir, which could run code"):
         ProposalStore(path)
     assert not Path("ran").exists()
+
+
+def test_a_copied_photo_keeps_its_digest(tmp_path):
+    write_genome(tmp_path, {i: [DOG] for i in range(1, 6)})
+    save_image(tmp_path / "images/1.jpg", orientation=1)
+    (tmp_path / "images/2.jpg").write_bytes((tmp_path / "images/1.jpg").read_bytes())
+    (tmp_path / "images/5.jpg").unlink()
+    first, copy, other, _, missing = open_table(tmp_path).image_digests
+    assert first == copy != other and missing == 0

@@ -76,7 +76,7 @@ def test_odvg_merges_the_records_of_a_photo(photos):
     ]
     table = open_table(write(photos / "data.jsonl", "\ufeff" + "\r\n".join(lines)))
     assert rows_of(table) == EXPECTED and len(table.image_ids) == 3
-    assert "counted once): 1" in table.info["summary"]
+    assert "counted once): 1" in table.info.summary
 
 
 def test_odvg_detection_with_a_label_map(photos):

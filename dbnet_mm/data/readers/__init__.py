@@ -1,1 +1,1 @@
-"""One reader a format. Each has ``read(path, finder) -> Annotations``."""
+"""One module a format. ``source`` chooses among them."""

@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
@@ -9,8 +10,11 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
+from dbnet_mm.data.readers.finder import ImageFinder
+
 Id = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 Box = tuple[float, float, float, float]
+SPLITS = ("train", "val", "test")
 
 
 @dataclass
@@ -45,6 +49,7 @@ class Annotations:
         self.trust_pixels = trust_pixels
         self.protocol: Protocol | None = None
         self.drop_repeats = False
+        self.has_classes = False
         self.images: list[ImageRecord] = []
         self.texts: list[str] = []
         self._image_index: dict[Path, int] = {}
@@ -72,10 +77,12 @@ class Annotations:
         self._numbers.extend((image, text, record, crowd))
         self._boxes.extend(box)
 
-    def regions(self) -> "Regions":
+    def regions(self) -> "AnnotatedBoxes":
         numbers = np.frombuffer(self._numbers, np.int64).reshape(-1, 4)
         boxes = np.frombuffer(self._boxes, np.float64).reshape(-1, 4)
-        return Regions(numbers[:, 0], numbers[:, 1], numbers[:, 2], numbers[:, 3] != 0, boxes)
+        return AnnotatedBoxes(
+            numbers[:, 0], numbers[:, 1], numbers[:, 2], numbers[:, 3] != 0, boxes
+        )
 
     def digest(self) -> str:
         """Identifies the annotations, wherever they lie and however their text is cleaned."""
@@ -88,7 +95,7 @@ class Annotations:
 
 
 @dataclass(frozen=True)
-class Regions:
+class AnnotatedBoxes:
     """One row a region."""
 
     image: np.ndarray
@@ -97,5 +104,14 @@ class Regions:
     crowd: np.ndarray
     boxes: np.ndarray
 
-    def __getitem__(self, rows: np.ndarray) -> "Regions":
-        return Regions(*(column[rows] for column in vars(self).values()))
+    def __getitem__(self, rows: np.ndarray) -> "AnnotatedBoxes":
+        return AnnotatedBoxes(*(column[rows] for column in vars(self).values()))
+
+
+@dataclass(frozen=True)
+class Reader:
+    """How one format is read. Each format's module has one, named ``READER``."""
+
+    read: Callable[[Path, ImageFinder], Annotations]
+    companions: Callable[[Path], list[Path]]  # the other files that ``read`` opens
+    phrases_are_final: bool = False  # spelling correction must leave them alone

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from dbnet_mm.data.readers.annotations import Annotations, Box
+from dbnet_mm.data.readers.annotations import Annotations, Box, Reader
 from dbnet_mm.data.readers.finder import ImageFinder
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import read_json
@@ -76,7 +76,7 @@ def read(path: Path, finder: ImageFinder) -> Annotations:
     )
     grounding |= not file.categories and any(image.caption for image in file.images)
     annotations = Annotations(path, "MDETR" if grounding else "COCO", "annotations entry")
-    annotations.drop_repeats = grounding
+    annotations.drop_repeats, annotations.has_classes = grounding, not grounding
     images = _add_images(annotations, file.images, finder)
     names = {str(category.id): category.name.replace("_", " ") for category in file.categories}
     for number, a in enumerate(progress(file.annotations, "Reading regions")):
@@ -92,3 +92,6 @@ def read(path: Path, finder: ImageFinder) -> Annotations:
         box = x, y, x + width, y + height
         annotations.add_region(index, annotations.add_text(phrase), box, number, bool(a.iscrowd))
     return annotations
+
+
+READER = Reader(read, companions)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from dbnet_mm.data.readers.annotations import Annotations, Box
+from dbnet_mm.data.readers.annotations import Annotations, Box, Reader
 from dbnet_mm.data.readers.finder import ImageFinder
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import decode_json, read_json, read_lines
@@ -59,6 +59,7 @@ def read(path: Path, finder: ImageFinder) -> Annotations:
     annotations = Annotations(path, "ODVG", "line")
     annotations.drop_repeats = True
     labels = {k: v for file in companions(path) for k, v in read_json(file, dict[str, str]).items()}
+    annotations.has_classes = True
     for number, text in enumerate(progress(read_lines(path), "Reading regions"), 1):
         if not text.strip():
             continue
@@ -66,6 +67,7 @@ def read(path: Path, finder: ImageFinder) -> Annotations:
         line = decode_json(text, _Line, place)
         image = annotations.add_image(finder.by_name(line.filename), line.width, line.height)
         for region in (line.grounding or _Grounding()).regions:
+            annotations.has_classes = False
             phrase = annotations.add_text(region.phrase or "")
             for box in _boxes(region, place) or [(0, 0, 0, 0)]:  # no box is reported as empty
                 annotations.add_region(image, phrase, box, number)
@@ -79,3 +81,6 @@ def read(path: Path, finder: ImageFinder) -> Annotations:
             phrase = annotations.add_text(name.replace("_", " "))
             annotations.add_region(image, phrase, instance.bbox, number, bool(instance.iscrowd))
     return annotations
+
+
+READER = Reader(read, companions)

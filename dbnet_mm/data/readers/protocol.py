@@ -4,9 +4,8 @@ from pathlib import Path
 
 import msgspec
 
-from dbnet_mm.data.readers.annotations import Annotations, Id, Protocol
+from dbnet_mm.data.readers.annotations import SPLITS, Annotations, Id, Protocol, Reader
 from dbnet_mm.data.readers.finder import ImageFinder
-from dbnet_mm.data.tables.table import SPLITS
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import read_json
 
@@ -97,3 +96,6 @@ def read(path: Path, finder: ImageFinder) -> Annotations:
         if path.with_name(name).is_file():
             protocol.queries[level] = _read_queries(path.with_name(name), phrases)
     return annotations
+
+
+READER = Reader(read, companions, phrases_are_final=True)

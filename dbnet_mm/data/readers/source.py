@@ -3,11 +3,10 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 
 from dbnet_mm.data.readers import coco, odvg, protocol, visual_genome
+from dbnet_mm.data.readers.annotations import SPLITS, Reader
 from dbnet_mm.data.readers.finder import ImageFinder
-from dbnet_mm.data.tables.table import SPLITS
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import PathLike
 
@@ -25,7 +24,7 @@ Name another folder, or an ODVG, COCO or MDETR annotation file, with --data."""
 @dataclass(frozen=True)
 class Source:
     annotation_file: Path
-    reader: ModuleType
+    reader: Reader
     image_roots: tuple[Path, ...]
     split_file: Path | None
 
@@ -63,20 +62,20 @@ def _annotation_file(folder: Path) -> Path:
     return options[0]
 
 
-def _reader(file: Path) -> ModuleType:
+def _reader(file: Path) -> Reader:
     with file.open(encoding="utf-8-sig", errors="replace") as stream:
         head = stream.read(1 << 16).lstrip()
     if not head:
         raise InputError(f"{file} is empty.")
     if file.suffix.lower() == ".jsonl":
-        return odvg
+        return odvg.READER
     if head.startswith("["):
-        return visual_genome
+        return visual_genome.READER
     if re.search(r'"(im2rid|rid2r|tid2p)"\s*:', head):
-        return protocol
+        return protocol.READER
     if re.search(r'"filename"\s*:', head) and not re.search(r'"(images|annotations)"\s*:', head):
-        return odvg
-    return coco
+        return odvg.READER
+    return coco.READER
 
 
 def resolve_source(

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from dbnet_mm.data.readers.annotations import Annotations, Id
+from dbnet_mm.data.readers.annotations import Annotations, Id, Reader
 from dbnet_mm.data.readers.finder import ImageFinder
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import read_json
@@ -69,3 +69,6 @@ def read(path: Path, finder: ImageFinder) -> Annotations:
             text = annotations.add_text(r.phrase or "")
             annotations.add_region(image, text, box, r.region_id or r.id or count)
     return annotations
+
+
+READER = Reader(read, companions)

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from dbnet_mm.data.readers.annotations import Annotations, Regions
+from dbnet_mm.data.readers.annotations import SPLITS, AnnotatedBoxes, Annotations
 from dbnet_mm.data.readers.source import Source
 from dbnet_mm.data.tables.columns import Ragged, Strings, offsets_of
 from dbnet_mm.data.tables.image_check import ImageFacts, check_images
 from dbnet_mm.data.tables.report import Report
 from dbnet_mm.data.tables.splits import listed_split, read_split_file, seeded_split
-from dbnet_mm.data.tables.table import SPLITS, PhraseTable
+from dbnet_mm.data.tables.table import PhraseTable, TableInfo
 from dbnet_mm.text.normalize import normalize_phrase, tidy_phrase
 from dbnet_mm.text.spelling import correct_phrase, find_corrections, open_dictionary
 from dbnet_mm.utils.errors import InputError
@@ -16,7 +16,7 @@ from dbnet_mm.utils.limits import MAX_COORDINATE, MAX_PHRASE_LENGTH, MAX_REGIONS
 from dbnet_mm.utils.progress import progress
 
 
-def _names(annotations: Annotations, regions: Regions) -> list[str]:
+def _names(annotations: Annotations, regions: AnnotatedBoxes) -> list[str]:
     return [
         f"{annotations.record} {record}, image {annotations.images[image].path.name}: "
         f"{annotations.texts[text][:80]!r} at [{', '.join(f'{v:g}' for v in box)}]"
@@ -26,7 +26,7 @@ def _names(annotations: Annotations, regions: Regions) -> list[str]:
     ]
 
 
-def _enforce_limits(annotations: Annotations, regions: Regions) -> None:
+def _enforce_limits(annotations: Annotations, regions: AnnotatedBoxes) -> None:
     lengths = np.fromiter(map(len, annotations.texts), np.int64)
     crowded = np.bincount(regions.image) > MAX_REGIONS_PER_IMAGE
     faults = {
@@ -73,8 +73,8 @@ def _merge_texts(cleaned: list[str], texts: np.ndarray) -> tuple[list[str], np.n
 
 
 def _usable_regions(
-    annotations: Annotations, regions: Regions, cleaned: list[str], report: Report
-) -> Regions:
+    annotations: Annotations, regions: AnnotatedBoxes, cleaned: list[str], report: Report
+) -> AnnotatedBoxes:
     x1, y1, x2, y2 = regions.boxes.T
     no_area = (x2 <= x1) | (y2 <= y1)
     no_text = np.fromiter((not any(map(str.isalnum, t)) for t in cleaned), bool)[regions.text]
@@ -89,7 +89,7 @@ def _usable_regions(
 
 
 def _report_boxes(
-    annotations: Annotations, regions: Regions, sizes: np.ndarray, report: Report
+    annotations: Annotations, regions: AnnotatedBoxes, sizes: np.ndarray, report: Report
 ) -> None:
     low, high, size = regions.boxes[:, :2], regions.boxes[:, 2:], sizes[regions.image]
     outside = ((low >= size) | (high <= 0)).any(1)
@@ -127,8 +127,7 @@ def build_table(
 ) -> tuple[PhraseTable, Report]:
     """Read and clean a source. Without ``with_images`` no image file is opened."""
     finder = source.finder()
-    # The authors' phrases are corrected already, and their ids must stay.
-    spelling = spelling and not source.reader.__name__.endswith("protocol")
+    spelling = spelling and not source.reader.phrases_are_final
     dictionary = open_dictionary() if spelling else None
     annotations = source.reader.read(source.annotation_file, finder)
     images, protocol, report = annotations.images, annotations.protocol, Report()
@@ -173,6 +172,7 @@ def build_table(
         image_splits=splits,
         image_readable=facts.readable,
         image_upright=facts.upright,
+        image_digests=facts.digests,
         region_offsets=by_image.offsets,
         boxes=regions.boxes[by_image.values].astype(np.float32),
         region_phrases=region_phrases[by_image.values].astype(np.int32),
@@ -182,14 +182,15 @@ def build_table(
         phrase_frequency=np.array(frequency)[ids - 1] if frequency else np.zeros(0, int),
         level1_queries=_given_queries(annotations, 1, ids),
         level2_queries=_given_queries(annotations, 2, ids),
-        info={
-            "source": str(annotations.source),
-            "files": list(map(str, source.files)),
-            "digest": annotations.digest(),
-            "fixed_phrase_ids": protocol is not None,
-            "has_split": bool(source.split_file or (protocol and protocol.splits)),
-            "image_folders": list(map(str, finder.folders)) if with_images else [],
-            "summary": report.summary(),
-        },
+        info=TableInfo(
+            source=str(annotations.source),
+            files=list(map(str, source.files)),
+            digest=annotations.digest(),
+            fixed_phrase_ids=protocol is not None,
+            has_split=bool(source.split_file or (protocol and protocol.splits)),
+            has_classes=annotations.has_classes,
+            image_folders=list(map(str, finder.folders)) if with_images else [],
+            summary=report.summary(),
+        ),
     )
     return table, report

@@ -15,7 +15,7 @@ from dbnet_mm.data.tables.build import build_table
 from dbnet_mm.data.tables.table import PhraseTable
 from dbnet_mm.utils.files import PathLike, atomic_folder, cache_root, remove_drafts
 
-_VERSION = 1  # of the columns and of the rules that clean them
+_VERSION = 2  # of the columns and of the rules that clean them
 
 
 def _hash(value: object) -> str:
@@ -31,8 +31,9 @@ def _stamps(files: Iterable[Path | os.DirEntry]) -> str:
     return _hash(sorted(stamps))
 
 
-def _image_stamps(table: PhraseTable) -> list[str]:
-    return [_stamps(list_images(Path(folder))) for folder in table.info["image_folders"]]
+def _table_stamp(table: PhraseTable, files: str) -> str:
+    images = [_stamps(list_images(Path(folder))) for folder in table.info.image_folders]
+    return _hash([files, images])
 
 
 def _load_if_current(folder: Path, files: str) -> PhraseTable | None:
@@ -40,7 +41,7 @@ def _load_if_current(folder: Path, files: str) -> PhraseTable | None:
         table = PhraseTable.load(folder)
     except (OSError, ValueError, EOFError):
         return None
-    return table if table.info["stamps"] == [files, _image_stamps(table)] else None
+    return table if table.info.stamp == _table_stamp(table, files) else None
 
 
 def _open(source: Source, spelling: bool, seed: int, with_images: bool) -> PhraseTable:
@@ -56,7 +57,7 @@ def _open(source: Source, spelling: bool, seed: int, with_images: bool) -> Phras
         remove_drafts(slot)
         shutil.rmtree(folder, ignore_errors=True)
         table, report = build_table(source, spelling, seed, with_images)
-        table.info.update(stamps=[files, _image_stamps(table)], folder=str(folder))
+        table.info.stamp, table.info.folder = _table_stamp(table, files), str(folder)
         with atomic_folder(folder) as draft:
             table.save(draft)
             (draft / "report.txt").write_text(report.text() + "\n", "utf-8", "backslashreplace")
@@ -76,4 +77,4 @@ def open_table(
 
 
 def describe(table: PhraseTable) -> str:
-    return f"{table.info['summary']}\nFull report: {Path(table.info['folder']) / 'report.txt'}"
+    return f"{table.info.summary}\nFull report: {Path(table.info.folder) / 'report.txt'}"

@@ -1,5 +1,7 @@
 """Comparing the image files with their records."""
 
+import hashlib
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +20,18 @@ class ImageFacts(NamedTuple):
     readable: np.ndarray  # (N,) bool
     upright: np.ndarray  # (N,) bool
     sizes: np.ndarray  # (N, 2) width and height; infinite where unknown
+    digests: np.ndarray  # (N,) uint64; 0 where unknown
 
     @classmethod
     def assumed(cls, count: int) -> "ImageFacts":
-        return cls(np.ones(count, bool), np.ones(count, bool), np.full((count, 2), np.inf))
+        sizes, digests = np.full((count, 2), np.inf), np.zeros(count, np.uint64)
+        return cls(np.ones(count, bool), np.ones(count, bool), sizes, digests)
+
+
+def _probe(path: Path) -> tuple[Size, Size, int]:
+    """The size as stored, the size upright, and a digest that every copy of the file shares."""
+    stored, upright = probe_image(path)
+    return stored, upright, int.from_bytes(hashlib.sha256(path.read_bytes()).digest()[:8], "big")
 
 
 def _diagnose(recorded: Size, decoded: Size) -> str:
@@ -39,14 +49,14 @@ def check_images(annotations: Annotations, report: Report) -> ImageFacts:
     unreadable: list[str] = []
     resized: list[str] = []
     unturned: list[str] = []
-    decoding = prefetch(probe_image, (image.path for image in images), ahead=32)
+    decoding = prefetch(_probe, (image.path for image in images), ahead=32)
     probes = progress(decoding, "Checking images", len(images))
     for i, (image, probe) in enumerate(zip(images, probes, strict=True)):
         if isinstance(probe, ImageError):
             facts.readable[i] = False
             unreadable.append(str(probe))
             continue
-        stored, decoded = probe
+        stored, decoded, facts.digests[i] = probe
         if annotations.trust_pixels and image.size == stored != decoded:
             facts.upright[i], decoded = False, stored
             unturned.append(str(image.path))

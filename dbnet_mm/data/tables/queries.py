@@ -17,6 +17,11 @@ from dbnet_mm.utils.progress import progress
 LEVELS = (0, 1, 2)
 
 
+def in_level(levels: np.ndarray, level: int) -> np.ndarray:
+    """Which queries belong to ``level``. A query's entry in ``levels`` has one bit a level."""
+    return (levels & (1 << level)) > 0
+
+
 class ImageQueries(NamedTuple):
     """All that is needed to score one image's results. Q queries, G annotated boxes."""
 
@@ -88,7 +93,7 @@ def _given_pairs(table: PhraseTable, images: np.ndarray, level: int) -> list[np.
     found = [len(level_pairs) > 0 for level_pairs in pairs]
     if any(found) and not all(found):
         raise InputError(
-            f"{table.info['source']}: level{found.index(False) + 1}_im2p.json is missing or has "
+            f"{table.info.source}: level{found.index(False) + 1}_im2p.json is missing or has "
             "no queries for this split. Add it, or choose a lower --level."
         )
     return pairs if any(found) else None
@@ -96,7 +101,7 @@ def _given_pairs(table: PhraseTable, images: np.ndarray, level: int) -> list[np.
 
 def _build(table: PhraseTable, images: np.ndarray, level: int, seed: int) -> dict[str, np.ndarray]:
     count = len(images)
-    regions, positions = table.truths_of(images)
+    regions, positions = table.object_rows(images)
     own = np.unique(table.region_phrases[regions].astype(np.int64) * count + positions)
     given = _given_pairs(table, images, level)
     by_level = [own, *(given or (_drawn_pairs(table, own, count, seed) if level else []))[:level]]
@@ -109,7 +114,7 @@ def _build(table: PhraseTable, images: np.ndarray, level: int, seed: int) -> dic
         "phrases": (pairs // count)[rows.values].astype(np.int32),
         "offsets": rows.offsets,
         "levels": levels[rows.values],
-        "official": np.array(given is not None or (not level and table.info["fixed_phrase_ids"])),
+        "official": np.array(given is not None or (not level and table.info.fixed_phrase_ids)),
     }
 
 
@@ -117,8 +122,8 @@ def query_sets(table: PhraseTable, images: np.ndarray, level: int, seed: int = 0
     """The source's own query sets where it has them, else seeded ones. Kept beside the table."""
     if level not in LEVELS:
         raise InputError(f"The level must be 0, 1 or 2, not {level!r}.")
-    key = hashlib.sha256(images.tobytes() + repr(table.info["stamps"]).encode()).hexdigest()[:16]
-    path = Path(table.info["folder"]) / f"queries-{key}-{level}-{seed}.npz"
+    key = hashlib.sha256(images.tobytes() + table.info.stamp.encode()).hexdigest()[:16]
+    path = Path(table.info.folder) / f"queries-{key}-{level}-{seed}.npz"
     if not path.is_file():
         arrays = _build(table, images, level, seed)
         with atomic_file(path) as draft:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from dbnet_mm.data.readers.annotations import ImageRecord
+from dbnet_mm.data.readers.annotations import SPLITS, ImageRecord
 from dbnet_mm.data.tables.report import Report
-from dbnet_mm.data.tables.table import SPLITS, UNUSED
+from dbnet_mm.data.tables.table import UNUSED
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import read_json
 

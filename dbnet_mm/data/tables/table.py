@@ -1,17 +1,34 @@
 """The one columnar form that every annotation format is read into."""
 
+import json
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
+from dbnet_mm.data.readers.annotations import SPLITS
 from dbnet_mm.data.tables.columns import Ragged, Strings, ranges
 from dbnet_mm.utils.errors import InputError
-from dbnet_mm.utils.files import read_json, write_json
+from dbnet_mm.utils.files import write_json
 
-SPLITS = ("train", "val", "test")
 UNUSED = len(SPLITS)
+
+
+class TableInfo(msgspec.Struct, kw_only=True):
+    """Where a table came from, and what is true of it as a whole."""
+
+    source: str  # the annotation file, or the folder of a source that has many
+    files: list[str]  # every file that was read, except the images
+    digest: str  # identifies the annotations; result folders and model cards store it
+    fixed_phrase_ids: bool  # the ids came with the source, as in the authors' files
+    has_split: bool  # the split came with the source, and was not drawn at random
+    has_classes: bool  # the phrases are class names, not descriptions
+    image_folders: list[str]  # where images were looked for
+    summary: str  # the report, with a few examples of each case
+    folder: str = ""  # the table's place in the cache
+    stamp: str = ""  # sums up the sizes and times of the files when it was cached
 
 
 @dataclass(frozen=True)
@@ -23,6 +40,7 @@ class PhraseTable:
     image_splits: np.ndarray  # (N,) index into SPLITS, or UNUSED
     image_readable: np.ndarray  # (N,) bool
     image_upright: np.ndarray  # (N,) bool: the boxes were drawn after EXIF rotation
+    image_digests: np.ndarray  # (N,) uint64 hash of the file's bytes; 0 where it was not read
     region_offsets: np.ndarray  # (N + 1,)
     boxes: np.ndarray  # (M, 4) float32, as annotated: not clipped
     region_phrases: np.ndarray  # (M,) index into phrases
@@ -32,7 +50,7 @@ class PhraseTable:
     phrase_frequency: np.ndarray  # (P,) counts that came with the source, else empty
     level1_queries: Ragged  # N rows of phrase indices if they came with the source, else none
     level2_queries: Ragged
-    info: dict[str, Any]  # format, source, digest, split file and the report's text
+    info: TableInfo
 
     def split_images(self, split: str) -> np.ndarray:
         """Indices of the images in ``split``, which may also be ``'all'``."""
@@ -48,8 +66,8 @@ class PhraseTable:
     def regions_of(self, image: int) -> slice:
         return slice(self.region_offsets[image], self.region_offsets[image + 1])
 
-    def truths_of(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The regions of ``images`` other than crowds, and each one's position in ``images``."""
+    def object_rows(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of the images' regions, crowds aside, and each row's position in ``images``."""
         counts = np.diff(self.region_offsets)[images]
         regions = ranges(self.region_offsets[images], counts)
         keep = ~self.region_crowd[regions]
@@ -64,7 +82,7 @@ class PhraseTable:
                 column = column.values
             if isinstance(column, np.ndarray):
                 np.save(folder / f"{field.name}.npy", column)
-        write_json(folder / "info.json", self.info)
+        write_json(folder / "info.json", msgspec.to_builtins(self.info))
 
     @classmethod
     def load(cls, folder: Path) -> "PhraseTable":
@@ -73,7 +91,9 @@ class PhraseTable:
         def mapped(name: str) -> np.ndarray:
             return np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r"))
 
-        columns: dict[str, Any] = {"info": read_json(folder / "info.json")}
+        # The standard parser, because a path may hold bytes that are not UTF-8.
+        info = msgspec.convert(json.loads((folder / "info.json").read_bytes()), TableInfo)
+        columns: dict[str, Any] = {"info": info}
         for field in fields(cls):
             if field.type is np.ndarray:
                 columns[field.name] = mapped(field.name)
