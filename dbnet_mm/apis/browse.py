@@ -53,6 +53,6 @@ def browse(cfg: Config, data: DataOptions, folder: Path, count: int, seed: int =
         regions = Boxes(region[None, None], torch.ones(1, 1, dtype=torch.bool))
         labels = assigner.assign(regions, unpack.truths_of([sample], phrases), phrases)[0, :, 0]
         picture = draw_marks(pixels_of_inputs(item["inputs"]), [Mark(region.tolist(), "region", 1)])
-        paths.append(folder / f"{sample.img_id}_labels.jpg")
-        save_picture(with_text(picture, _label_lines(phrases.texts, labels)), paths[-1])
+        picture = with_text(picture, _label_lines(phrases.texts, labels))
+        paths.append(save_picture(picture, folder / f"{sample.img_id}_labels.jpg"))
     return paths

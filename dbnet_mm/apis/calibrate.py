@@ -11,8 +11,9 @@ from dbnet_mm.apis.data_options import DataOptions
 from dbnet_mm.apis.testing import held_out_split, run_test
 from dbnet_mm.engine.validation import PLOT_FILE
 from dbnet_mm.evaluation.calibration import Calibration, calibrate_scores
-from dbnet_mm.storage.model_folder import open_model, require_new_folder, save_model, write_card
+from dbnet_mm.storage.model_folder import open_model, save_model, write_card
 from dbnet_mm.utils.errors import InputError
+from dbnet_mm.utils.outputs import require_new_folder
 from dbnet_mm.visualization.plots import save_calibration_plot
 
 

@@ -21,7 +21,7 @@ _SCENES = {"train": 2000, "val": 100, "test": 200}
 _PICTURES = 8
 
 
-def _draw(work_dir: Path, scenes: Path) -> None:
+def _draw(work_dir: Path, scenes: Path) -> Path:
     table, inferencer = open_table(scenes), PhraseInferencer(work_dir / MODEL_FOLDER)
     pictures = []
     for number, image in enumerate(table.split_images("test")[:_PICTURES]):
@@ -31,7 +31,7 @@ def _draw(work_dir: Path, scenes: Path) -> None:
         found = inferencer(pixels, texts, top_k=1)[0]["detections"]
         pictures.append(draw_detections(pixels, found, side=320))
         save_picture(pictures[-1], work_dir / "pictures" / f"{table.image_ids[image]}.png")
-    save_picture(contact_sheet(pictures), work_dir / "results.png")
+    return save_picture(contact_sheet(pictures), work_dir / "results.png")
 
 
 def demo(work_dir: Path, options: dict | None = None) -> Scores:
@@ -50,10 +50,10 @@ def demo(work_dir: Path, options: dict | None = None) -> Scores:
     shuffled = run_test(load_config("dbnet_demo", options | shuffle), model, data)
     control = {"shuffled_phrases": {"localization": shuffled.localization}}
     write_json(work_dir / "metrics.json", scores.as_json() | control)
-    _draw(work_dir, scenes)
+    sheet = _draw(work_dir, scenes)
 
     recalls = (headline(s)["recall@0.5"] for s in (scores, shuffled))
     print(f"On {_SCENES['test']} unseen scenes:\n{format_scores(scores)}")
     print("Recall@1 at IoU 0.5 is {:.1%}; with the phrases shuffled it is {:.1%}.".format(*recalls))
-    print(f"See {work_dir / 'results.png'}. The model is in {model}.")
+    print(f"See {sheet}. The model is in {model}.")
     return scores

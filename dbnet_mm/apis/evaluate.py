@@ -13,7 +13,8 @@ from dbnet_mm.evaluation.protocol_files import PROTOCOL_FOLDER, Origin, read_ori
 from dbnet_mm.evaluation.result_files import result_file
 from dbnet_mm.evaluation.scoring import Scores
 from dbnet_mm.utils.errors import InputError
-from dbnet_mm.utils.files import PathLike, check_output, write_json
+from dbnet_mm.utils.files import PathLike, write_json
+from dbnet_mm.utils.outputs import FIGURES, check_output
 
 
 def _require_match(folder: Path, origin: Origin, stored: PhraseTable, source: PhraseTable) -> None:
@@ -62,7 +63,7 @@ def evaluate(
     if not len(images):
         raise InputError(f"{table.info.source}: the {split} split has no images.")
     if json:
-        check_output(json, inputs)
+        check_output(json, FIGURES, inputs)
     sets = query_sets(table, images, max(files))
     if origin:
         sets = replace(sets, official=origin.official_queries)

@@ -26,7 +26,8 @@ from dbnet_mm.evaluation.scoring import Scores
 from dbnet_mm.models.building import SkipRandomInit
 from dbnet_mm.storage.model_folder import StoredModel, open_model
 from dbnet_mm.utils.errors import InputError, import_modules
-from dbnet_mm.utils.files import PathLike, atomic_file, check_output, write_json
+from dbnet_mm.utils.files import PathLike, atomic_file, write_json
+from dbnet_mm.utils.outputs import FIGURES, PREDICTIONS, check_output
 from dbnet_mm.visualization.plots import save_plots
 from dbnet_mm.visualization.results import ResultPictureHook
 
@@ -77,8 +78,9 @@ def _staged_results(folder: Path) -> Iterator[Path]:
 
 def _check_outputs(outputs: Outputs, table: PhraseTable, model: StoredModel) -> None:
     inputs = [*table.info.files, *model.files()]
-    for output in filter(None, (outputs.json, outputs.pickle)):
-        check_output(output, inputs)
+    for output, kind in ((outputs.json, FIGURES), (outputs.pickle, PREDICTIONS)):
+        if output:
+            check_output(output, kind, inputs)
     if outputs.results and (protocol := Path(outputs.results) / PROTOCOL_FOLDER).exists():
         is_source = Path(table.info.source).is_relative_to(protocol.resolve())
         if is_source or not protocol.with_name(ORIGIN_FILE).is_file():

@@ -36,13 +36,10 @@ def _detect(parser: ArgumentParser) -> None:
 
     def run(args: Namespace) -> int:
         from dbnet_mm.inference import inputs
-        from dbnet_mm.utils.files import check_output
 
         listed = inputs.read_phrases(args.texts_file) if args.texts_file else []
         if not (texts := inputs.checked_phrases([*args.text, *listed])):
             raise InputError("Give at least one phrase, with --text or in a --texts-file.")
-        if args.json and args.texts_file:
-            check_output(args.json, [args.texts_file])
         images = [Path(str(image)) for image in inputs.expand_images(args.images)]
 
         from dbnet_mm.inference.detect import detect

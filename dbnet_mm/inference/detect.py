@@ -4,15 +4,15 @@ import json
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
-from itertools import count
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from dbnet_mm.inference.inferencer import Detection, PhraseInferencer, Result
-from dbnet_mm.utils.files import atomic_file, check_output
+from dbnet_mm.utils.files import atomic_file
 from dbnet_mm.utils.images import ImageError
+from dbnet_mm.utils.outputs import DETECTIONS, check_output
 from dbnet_mm.utils.progress import printable, progress, say
 from dbnet_mm.visualization.drawing import Mark, draw_marks, save_picture
 
@@ -43,14 +43,6 @@ def _describe(result: Result) -> str:
     return "\n  ".join([title, *describe_detections(found)])
 
 
-def _picture_path(folder: Path, image: str, taken: set[Path]) -> Path:
-    """A name that no input and no other picture has."""
-    names = (f"{Path(image).stem[:200]}_detections{f'_{n}' * (n > 1)}.jpg" for n in count(1))
-    path = next(path for name in names if (path := (folder / name).resolve()) not in taken)
-    taken.add(path)
-    return path
-
-
 def detect(
     inferencer: PhraseInferencer,
     images: Sequence[Path],
@@ -62,11 +54,10 @@ def detect(
 ) -> int:
     """Returns the number of images that could not be read."""
     failures = 0
-    taken = {image.resolve() for image in images} if out_dir else set()
     with ExitStack() as stack:
         lines = None
         if json_file:
-            check_output(json_file, [*images, *inferencer.stored.files()])
+            check_output(json_file, DETECTIONS, images)
             draft = stack.enter_context(atomic_file(json_file))
             lines = stack.enter_context(draft.open("w", encoding="utf-8"))
         outcomes = inferencer.stream(images, texts, threshold, top_k)
@@ -81,6 +72,7 @@ def detect(
             if json_file != Path("/dev/stdout"):
                 say(_describe(result))
             if out_dir:
-                path = _picture_path(out_dir, str(result["image"]), taken)
-                save_picture(draw_detections(pixels, result["detections"]), path)
+                photo = Path(str(result["image"]))
+                picture = draw_detections(pixels, result["detections"])
+                save_picture(picture, out_dir / f"{photo.stem[:200]}_detections.jpg", photo)
     return failures

@@ -9,8 +9,9 @@ from PIL import Image
 
 from dbnet_mm.inference.detect import format_box
 from dbnet_mm.search.index import Hit
-from dbnet_mm.utils.files import atomic_file, check_output
+from dbnet_mm.utils.files import atomic_file
 from dbnet_mm.utils.images import ImageError, read_image
+from dbnet_mm.utils.outputs import HITS, check_output, picture_kind
 from dbnet_mm.utils.progress import printable
 from dbnet_mm.visualization.drawing import Mark, contact_sheet, draw_marks, save_picture
 
@@ -29,8 +30,9 @@ def draw_hit(hit: Hit, label: str, side: int) -> Image.Image:
 
 
 def report_hits(hits: Sequence[Hit], json_file: Path | None, sheet: Path | None) -> None:
-    for output in filter(None, (json_file, sheet)):
-        check_output(output, [hit["image"] for hit in hits])
+    for output, kind in ((json_file, HITS), (sheet, picture_kind())):
+        if output:
+            check_output(output, kind)
     if json_file:
         with atomic_file(json_file) as draft:
             draft.write_text("".join(json.dumps(hit) + "\n" for hit in hits))

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from dbnet_mm.models import DBNetDetector, VGGBackbone
 from dbnet_mm.models.building import build
-from dbnet_mm.storage.model_folder import ModelCard, require_new_folder, save_model
+from dbnet_mm.storage.model_folder import ModelCard, save_model
 from dbnet_mm.utils.array_pickle import unpickle_arrays
 from dbnet_mm.utils.errors import InputError
+from dbnet_mm.utils.outputs import require_new_folder
 
 _TEXT_CONVS = ("conv1", "conv2_1", "conv2_2", "conv2_3", "conv3_1", "conv3_2")
 _NORM_FIELDS = {

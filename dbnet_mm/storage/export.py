@@ -12,8 +12,9 @@ from torch.export import Dim
 
 from dbnet_mm.models import CharCNN, DBNetDetector
 from dbnet_mm.ops.boxes import Boxes, clip_boxes
-from dbnet_mm.storage.model_folder import StoredModel, require_new_folder
+from dbnet_mm.storage.model_folder import StoredModel
 from dbnet_mm.utils.files import atomic_folder, write_json
+from dbnet_mm.utils.outputs import require_new_folder
 
 FORMAT_VERSION = 1
 _OPSET = 18  # the first whose Resize can antialias

@@ -135,11 +135,6 @@ def open_model(name: PathLike | None = None) -> StoredModel:
     return StoredModel(name, ModelCard(published_model(name), threshold=threshold), None)
 
 
-def require_new_folder(folder: Path) -> None:
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise InputError(f"{folder} exists already. Name a new folder, or remove that one.")
-
-
 def write_card(folder: Path, card: ModelCard) -> None:
     write_json(folder / CARD_FILE, msgspec.to_builtins(card))
 

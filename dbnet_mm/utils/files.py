@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -151,19 +151,6 @@ def sole_use_of(folder: Path, holder: bool = True) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def check_output(output: PathLike, inputs: Iterable[PathLike]) -> None:
-    """Refuse, before any long work, an output file that cannot or must not be written."""
-    if os.path.isdir(output):
-        raise InputError(f"{output} is a folder. Name a file to write.")
-    folder = next(filter(Path.exists, Path(output).absolute().parents))
-    if not (os.path.exists(output) or (folder.is_dir() and os.access(folder, os.W_OK))):
-        raise InputError(f"{output} cannot be written: {folder} is not a writable folder.")
-    if os.path.exists(output) and any(
-        os.path.exists(path) and os.path.samefile(output, path) for path in inputs
-    ):
-        raise InputError(f"{output} is an input of this command. Name another file to write.")
 
 
 def cache_root() -> Path:

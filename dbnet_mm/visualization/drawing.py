@@ -1,6 +1,7 @@
 """Boxes with readable labels."""
 
 import importlib.util
+import io
 import textwrap
 from collections.abc import Sequence
 from functools import lru_cache
@@ -8,15 +9,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import ExifTags, Image, ImageDraw, ImageFont
 
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import PathLike, atomic_file
+from dbnet_mm.utils.outputs import free_name, picture_kind, picture_mark
 
 # Dark enough for white text.
 PALETTE = ("#d7191c", "#1565c0", "#1b7837", "#7b3294", "#c75b00", "#00796b", "#c2185b", "#5d4037")
 _MIN_SIDE, _MAX_SIDE = 640, 2000
 _DASH = 7
+_FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG", ".webp": "WEBP"}
 
 Rectangle = tuple[float, float, float, float]
 
@@ -115,8 +118,23 @@ def contact_sheet(pictures: Sequence[Image.Image], columns: int = 4) -> Image.Im
     return sheet
 
 
-def save_picture(picture: Image.Image, path: PathLike) -> None:
-    if Path(path).suffix.lower() not in (".jpg", ".jpeg", ".png", ".webp"):
+def picture_format(path: PathLike) -> str:
+    if (suffix := Path(path).suffix.lower()) not in _FORMATS:
         raise InputError(f"{path}: a picture's name must end in .jpg, .png or .webp.")
+    return _FORMATS[suffix]
+
+
+def save_picture(picture: Image.Image, path: PathLike, photo: PathLike | None = None) -> Path:
+    """Write to ``path``, or beside it if it holds anything but an earlier version of the picture.
+
+    ``photo`` is the file that was drawn on, where two may share a name. Returns the path written.
+    """
+    exif = Image.Exif()
+    exif[ExifTags.Base.Software] = picture_mark(photo)
+    # Given a file, Pillow's encoders take a short write on a full disk for a whole one.
+    encoded = io.BytesIO()
+    picture.save(encoded, picture_format(path), quality=90, exif=exif)
+    path = free_name(path, picture_kind(photo))
     with atomic_file(path) as draft:
-        picture.save(draft, quality=90)
+        draft.write_bytes(encoded.getbuffer())
+    return path

@@ -1,15 +1,17 @@
 """Precision-recall, top-k recall and calibration plots."""
 
+import io
 from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from PIL import Image
 
 from dbnet_mm.evaluation.calibration import IOU, Calibration, calibration_curve
 from dbnet_mm.evaluation.matching import DETECTION_IOUS
 from dbnet_mm.evaluation.scoring import LOCALIZATION_IOUS, Scores
-from dbnet_mm.utils.files import atomic_file
+from dbnet_mm.visualization.drawing import save_picture
 
 
 def _finish(axes: Axes, title: str, x: str, y: str) -> None:
@@ -19,8 +21,9 @@ def _finish(axes: Axes, title: str, x: str, y: str) -> None:
 
 
 def _save(figure: Figure, path: Path) -> None:
-    with atomic_file(path) as draft:
-        figure.savefig(draft, dpi=110)
+    rendered = io.BytesIO()
+    figure.savefig(rendered, format="png", dpi=110)
+    save_picture(Image.open(rendered).convert("RGB"), path)
 
 
 def save_plots(scores: Scores, folder: Path) -> None:

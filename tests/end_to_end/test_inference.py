@@ -136,7 +136,7 @@ def test_detect_does_not_overwrite_its_checkpoint(model, two_shapes, capsys):
     two_shapes.save("x.png")
     checkpoint = shutil.copy(next(model.parent.glob("iter_*.pth")), "c.pth")
     assert run("detect", "x.png", "--text", "a", "--model", checkpoint, "--json", checkpoint) == 1
-    assert "is an input of this command" in capsys.readouterr().err
+    assert "does not hold detections" in capsys.readouterr().err
 
 
 def test_unreadable_images_from_python(finder, two_shapes):

@@ -78,7 +78,8 @@ def test_a_full_disk_leaves_no_half_file(scenes):
 
 
 def test_ctrl_c_keeps_the_earlier_output(model, demo_dir):
-    write(Path("out/found.jsonl"), "earlier")
+    earlier = {"image": "a.jpg", "width": 1, "height": 1, "detections": []}
+    earlier = write(Path("out/found.jsonl"), earlier).read_text()
     flags = "--text", "a cross", "--model", model, "--json", "out/found.jsonl"
     command = [sys.executable, "-um", "dbnet_mm", "detect", demo_dir / "generated_scenes", *flags]
     with subprocess.Popen(
@@ -92,7 +93,7 @@ def test_ctrl_c_keeps_the_earlier_output(model, demo_dir):
         process.send_signal(signal.SIGINT)
         errors = process.communicate()[1]
     assert process.returncode == 130 and "Traceback" not in errors
-    assert [file.read_text() for file in Path("out").iterdir()] == ["earlier"]
+    assert [file.read_text() for file in Path("out").iterdir()] == [earlier]
 
 
 @pytest.mark.parametrize(
