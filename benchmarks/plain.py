@@ -29,7 +29,7 @@ class PlainDBNet:
         batch = self.model.preprocessing([torch.from_numpy(image).to(device).permute(2, 0, 1)])
         rois = torch.from_numpy(boxes).to(device) * batch.scales[0]
         rois[:, 2:] -= 1
-        features = backbone.top(roi_pool(backbone.trunk(batch.pixels), [rois], 7, 1 / 16))
+        features = backbone.top(roi_pool(backbone(batch.pixels)[0], [rois], 7, 1 / 16))
         return classifiers.weights @ features.T + classifiers.biases[:, None]
 
     def detect(

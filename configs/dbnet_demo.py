@@ -29,7 +29,7 @@ model = dict(
             train_proposals=16,
             test_proposals=8,
         ),
-        pooling="align",
+        roi_extractor=dict(type="RoIAlignExtractor"),
     ),
     text_encoder=dict(
         type="CharCNN", length=32, channels=[32, 32, 32, 32, 64, 64], out_channels=128

@@ -23,7 +23,7 @@ model = dict(
             train_proposals=300,
             test_proposals=300,
         ),
-        pooling="align",
+        roi_extractor=dict(type="RoIAlignExtractor"),
     ),
     text_encoder=dict(type="CharCNN"),
     head=dict(type="DynamicClassifierHead", dropout=0.0),

@@ -14,7 +14,7 @@ model = dict(
         type="ConvRegionPathway",
         backbone=dict(type="VGGBackbone", pretrained="timm/vgg16.tv_in1k"),
         rpn=dict(type="RegionProposalNetwork", train_proposals=1000, test_proposals=500),
-        pooling="max",
+        roi_extractor=dict(type="RoIPoolExtractor"),
     ),
     text_encoder=dict(type="CharCNN", init_std=0.1),
     head=dict(

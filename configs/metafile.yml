@@ -30,6 +30,9 @@ Models:
   - Name: dbnet_r18_plus_flickr
     In Collection: DBNet (phrase detection)
     Config: configs/dbnet_r18_plus_flickr.py
+  - Name: dbnet_r50_fpn_vg
+    In Collection: DBNet (phrase detection)
+    Config: configs/dbnet_r50_fpn_vg.py
   - Name: dbnet_vgg16_edgebox_ablation1-none_vg
     In Collection: DBNet (phrase detection)
     Config: configs/dbnet_vgg16_edgebox_ablation1-none_vg.py

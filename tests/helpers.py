@@ -137,3 +137,36 @@ def write_tiny_owlvit(folder):
             torch.nn.init.normal_(parameter, std=0.15)
     model.save_pretrained(folder)
     return folder
+
+
+def tiny_model_config(**pathway):
+    """A detector of a few thousand weights. Keywords replace parts of its region pathway."""
+    backbone = {"type": "VGGBackbone", "channels": [4, 8, 8, 8], "depths": [1] * 4}
+    rpn = {"type": "RegionProposalNetwork", "channels": 8, "sizes": [16, 24, 32, 48, 64]}
+    return {
+        "type": "DBNetDetector",
+        "precision": "fp32",
+        "preprocessing": {"type": "ImagePreprocessor", "short_side": 96, "size_divisor": 32},
+        "region_pathway": {
+            "type": "ConvRegionPathway",
+            "backbone": backbone | {"out_channels": 16, "pool_size": 2},
+            "rpn": rpn | {"test_proposals": 12, "nms_iou": 0.3},
+        }
+        | pathway,
+        "text_encoder": {"type": "CharCNN", "length": 32, "channels": [4] * 6, "out_channels": 8},
+        "head": {"type": "DynamicClassifierHead", "hidden_channels": [8], "init_std": 0.3},
+    }
+
+
+_RESNET = {"type": "ResNet", "depth": 18, "base_channels": 4, "norm_cfg": {"type": "BN"}}
+_SWIN = {"type": "SwinTransformer", "embed_dims": 4, "depths": [2, 1, 1, 1], "num_heads": [1] * 4}
+_TOP = {"top": {"type": "LinearTop", "channels": [16]}}
+_PYRAMID = _TOP | {
+    "neck": {"type": "FPN", "in_channels": [4, 8, 16, 32], "out_channels": 8, "num_outs": 5},
+    "roi_extractor": {"type": "SingleRoIExtractor", "roi_layer": {"type": "RoIAlign"}},
+}
+MMDET_PATHWAYS = {
+    "resnet": {"backbone": _RESNET} | _TOP,
+    "resnet_fpn": {"backbone": _RESNET} | _PYRAMID,
+    "swin_fpn": {"backbone": _SWIN | {"act_cfg": {"type": "GELU"}}} | _PYRAMID,
+}

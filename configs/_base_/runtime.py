@@ -2,6 +2,9 @@ custom_imports = dict(imports=["dbnet_mm.plugin"])
 default_scope = "mmdet"
 randomness = dict(seed=0)
 
+# mmdet's init_detector looks for this key. The backbone itself is model.region_pathway.backbone.
+model = dict(backbone=dict())
+
 train_cfg = dict(type="DBNetTrainLoop", max_iters=1000, val_interval=1000)
 val_cfg = dict(type="ValLoop")
 test_cfg = dict(type="TestLoop")

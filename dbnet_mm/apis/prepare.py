@@ -35,13 +35,13 @@ def prepare(data: DataOptions, config: str | None = None, options: dict | None =
         return describe(open_table(data.source, data.images, data.split_file, bool(data.spelling)))
 
     from dbnet_mm.apis.config import load_config, point_at_data, table_of
-    from dbnet_mm.models.building import SkipRandomInit, build
+    from dbnet_mm.models.building import build, parameters_on_meta
 
     cfg = load_config(config, options)
     point_at_data(cfg, data)
     table = table_of(cfg.train_dataloader.dataset)
     import_modules(cfg.get("custom_imports", {}).get("imports", []))
-    with SkipRandomInit():
+    with parameters_on_meta():
         encoder = build(cfg.model.text_encoder)
     unreadable = unreadable_report(table, table.split_images("all"), encoder)
     return "\n".join(filter(None, [describe(table), unreadable]))

@@ -23,7 +23,6 @@ from dbnet_mm.engine.validation import scores_of
 from dbnet_mm.evaluation.protocol_files import ORIGIN_FILE, PROTOCOL_FOLDER, write_protocol
 from dbnet_mm.evaluation.result_files import result_file
 from dbnet_mm.evaluation.scoring import Scores
-from dbnet_mm.models.building import SkipRandomInit
 from dbnet_mm.storage.model_folder import StoredModel, open_model
 from dbnet_mm.utils.errors import InputError, import_modules
 from dbnet_mm.utils.files import PathLike, atomic_file, write_json
@@ -123,8 +122,7 @@ def run_test(
         stage = outputs.results and stack.enter_context(_staged_results(Path(outputs.results)))
         if stage:
             cfg.test_evaluator.results_dir = str(stage)
-        with SkipRandomInit():
-            runner = make_runner(cfg)
+        runner = make_runner(cfg)
         detector = runner.model = detector_of(runner)  # testing needs no gradient exchange
         model.load_into(detector)
         detector.for_inference()

@@ -2,15 +2,17 @@
 
 from dbnet_mm.models.detector import DBNetDetector
 from dbnet_mm.models.head import DynamicClassifierHead
-from dbnet_mm.models.interfaces import RegionPathway, TextEncoder
+from dbnet_mm.models.interfaces import RegionPathway, ScoringHead, TextEncoder
 from dbnet_mm.models.objective.assigner import RegionTextAssigner
 from dbnet_mm.models.objective.losses import WeightedPairLoss
 from dbnet_mm.models.objective.sampler import RegionTextSampler
-from dbnet_mm.models.owlvit import OwlViTRegionPathway, OwlViTTextEncoder
 from dbnet_mm.models.phrases.char_cnn import CharCNN
+from dbnet_mm.models.phrases.owlvit import OwlViTTextEncoder
 from dbnet_mm.models.preprocessing import ImagePreprocessor
-from dbnet_mm.models.regions.backbones import ResNetBackbone, VGGBackbone
+from dbnet_mm.models.regions.backbones import LinearTop, ResNetBackbone, VGGBackbone
 from dbnet_mm.models.regions.conv_pathway import ConvRegionPathway
+from dbnet_mm.models.regions.owlvit import OwlViTRegionPathway
+from dbnet_mm.models.regions.roi_extractors import RoIAlignExtractor, RoIPoolExtractor
 from dbnet_mm.models.regions.rpn import RegionProposalNetwork
 
 __all__ = [
@@ -19,6 +21,7 @@ __all__ = [
     "DBNetDetector",
     "DynamicClassifierHead",
     "ImagePreprocessor",
+    "LinearTop",
     "OwlViTRegionPathway",
     "OwlViTTextEncoder",
     "RegionPathway",
@@ -26,6 +29,9 @@ __all__ = [
     "RegionTextAssigner",
     "RegionTextSampler",
     "ResNetBackbone",
+    "RoIAlignExtractor",
+    "RoIPoolExtractor",
+    "ScoringHead",
     "TextEncoder",
     "VGGBackbone",
     "WeightedPairLoss",

@@ -1,35 +1,60 @@
 """Building components from configs."""
 
 import inspect
-from collections.abc import Callable
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from mmdet.registry import MODELS
+from mmengine.config import ConfigDict
 from mmengine.registry import Registry, build_from_cfg
-from torch.overrides import TorchFunctionMode
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from dbnet_mm.utils.errors import InputError
 
+_THREAD = threading.local()
+
 
 def build(config: dict, registry: Registry = MODELS, **defaults: Any) -> Any:
-    """``registry.build``, but a type that is registered already costs no import of all mmdet."""
-    known = registry.module_dict.get(config["type"]) or registry.get(config["type"])
-    if known is None:
+    """``registry.build`` with plain messages. ``config`` overrides ``defaults``."""
+    if "type" not in config:
+        raise InputError(f"The settings {dict(config)} need a type.")
+    kind = config["type"]
+    if isinstance(kind, str):
+        # Asking the registry imports all of mmdet's models, which our own types can do without.
+        kind = registry.module_dict.get(kind) or registry.get(kind)
+    if kind is None:
         raise InputError(f"{config['type']!r} is not registered. Is its module in custom_imports?")
+    arguments = defaults | {key: value for key, value in config.items() if key != "type"}
     try:
-        inspect.signature(known).bind(**defaults | {k: v for k, v in config.items() if k != "type"})
+        inspect.signature(kind).bind(**arguments)
     except TypeError as error:
-        raise InputError(f"The settings of {known.__name__} are not valid: {error}.") from None
-    return build_from_cfg({**config, "type": known}, registry, defaults)
+        raise InputError(f"The settings of {kind.__name__} are not valid: {error}.") from None
+    return build_from_cfg(ConfigDict(arguments, type=kind), registry)
 
 
-class SkipRandomInit(TorchFunctionMode):
-    """Within it, layers leave their weights unset: for models that are loaded next."""
+def _move_to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    if parameter.is_meta or not getattr(_THREAD, "parameters_on_meta", False):
+        return None
+    return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    def __torch_function__(
-        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if getattr(func, "__name__", "").endswith(("normal_", "uniform_")):
-            return args[0] if args else kwargs["tensor"]
-        return func(*args, **kwargs)
+
+register_module_parameter_registration_hook(_move_to_meta)
+
+
+@contextmanager
+def parameters_on_meta() -> Iterator[None]:
+    """Within it, this thread builds modules whose parameters have shapes but no values.
+
+    That takes no memory and no random numbers, and a parameter that is never loaded cannot be
+    used by mistake. Unlike ``torch.device("meta")``, it leaves real the buffers, anchors and other
+    constants that a module computes for itself and that no weights file holds.
+    """
+    before = getattr(_THREAD, "parameters_on_meta", False)
+    _THREAD.parameters_on_meta = True
+    try:
+        yield
+    finally:
+        _THREAD.parameters_on_meta = before

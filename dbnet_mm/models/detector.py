@@ -1,33 +1,46 @@
-"""The detector: it connects a region pathway, a text encoder and a head."""
+"""The detector: it connects a region pathway, a text encoder and a head.
+
+Shapes are named as in ``dbnet_mm.ops``.
+"""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from mmdet.registry import MODELS, TASK_UTILS
 from mmengine.model import BaseModel
-from mmengine.structures import InstanceData
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from dbnet_mm.models import samples as unpack
 from dbnet_mm.models.building import build
-from dbnet_mm.models.head import DynamicClassifierHead, classify
-from dbnet_mm.models.interfaces import RegionPathway, TextEncoder
+from dbnet_mm.models.interfaces import (
+    Component,
+    EncodedPhrases,
+    RegionPathway,
+    ScoringHead,
+    TextEncoder,
+)
 from dbnet_mm.models.phrases.cache import PhraseCache
-from dbnet_mm.models.postprocessing import Selection, select_boxes
+from dbnet_mm.models.postprocessing import PAPER_NMS_IOU, Selection, select_boxes
 from dbnet_mm.models.preprocessing import ImagePreprocessor
-from dbnet_mm.models.regions.backbones import ResNetBackbone
-from dbnet_mm.models.runtime.precision import PRECISIONS, autocast, store_in_bfloat16, uses_bfloat16
-from dbnet_mm.models.structures import Classifiers, Regions
-from dbnet_mm.ops.boxes import Boxes, clip_boxes, pad_boxes
+from dbnet_mm.models.runtime.precision import PRECISIONS, autocast, store_in_precision
+from dbnet_mm.models.structures import ImageBatch, Regions, Truths, take_phrases
+from dbnet_mm.ops.boxes import Boxes, pad_boxes
 from dbnet_mm.utils.errors import InputError
 
-_TEST_DEFAULTS = {"nms_iou": 0.3, "score_thr": 0.0, "max_per_phrase": None}
-_REHEARSED = 32  # known phrases in each step
+_TRAIN_DEFAULTS = {
+    "assigner": {"type": "RegionTextAssigner"},
+    "sampler": {"type": "RegionTextSampler"},
+}
+_TEST_DEFAULTS = {"nms_iou": PAPER_NMS_IOU, "score_thr": 0.0, "max_per_phrase": None}
+
+
+def _with_defaults(name: str, given: dict | None, defaults: dict) -> dict[str, Any]:
+    if unknown := [key for key in given or {} if key not in defaults]:
+        raise InputError(f"model.{name} has no {unknown[0]}. It takes {', '.join(defaults)}.")
+    return defaults | (given or {})
 
 
 @MODELS.register_module()
@@ -45,6 +58,8 @@ class DBNetDetector(BaseModel):
         train_cfg: configs of the ``assigner`` and the ``sampler``.
         test_cfg: ``nms_iou``, ``score_thr`` and ``max_per_phrase``. By default every box that
             survives NMS at 0.3 is kept, as in the paper.
+        init_cfg: as in mmdet.
+        backbone: must be empty. Configs have it because mmdet's ``init_detector`` looks for it.
     """
 
     def __init__(
@@ -57,210 +72,206 @@ class DBNetDetector(BaseModel):
         precision: str = "auto",
         train_cfg: dict | None = None,
         test_cfg: dict | None = None,
+        init_cfg: dict | list[dict] | None = None,
+        backbone: dict | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(init_cfg=init_cfg)
+        if any(value is not None for value in (backbone or {}).values()):
+            raise InputError("The backbone is set as model.region_pathway.backbone.")
         if precision not in PRECISIONS:
             raise InputError(f"precision must be one of {PRECISIONS}, not {precision!r}.")
         self.precision = precision
         self.preprocessing: ImagePreprocessor = build(preprocessing)
         self.region_pathway: RegionPathway = build(region_pathway)
         self.text_encoder: TextEncoder = build(text_encoder)
-        self.head: DynamicClassifierHead = build(
+        self.head: ScoringHead = build(
             head,
             text_channels=self.text_encoder.out_channels,
             region_channels=self.region_pathway.out_channels,
         )
-        train_cfg = train_cfg or {}
-        self.assigner = build(train_cfg.get("assigner", {"type": "RegionTextAssigner"}), TASK_UTILS)
-        self.sampler = build(train_cfg.get("sampler", {"type": "RegionTextSampler"}), TASK_UTILS)
-        self.test_cfg: dict[str, Any] = _TEST_DEFAULTS | (test_cfg or {})
+        self.phrase_cache = PhraseCache()
+
+        train_cfg = _with_defaults("train_cfg", train_cfg, _TRAIN_DEFAULTS)
+        self.assigner = build(train_cfg["assigner"], TASK_UTILS)
+        self.sampler = build(train_cfg["sampler"], TASK_UTILS)
+        self.test_cfg = _with_defaults("test_cfg", test_cfg, _TEST_DEFAULTS)
+
         self.frozen = tuple(frozen)
         for name in self.frozen:
-            self.get_submodule(name).requires_grad_(False)
-        self._classifiers, self._frozen_text = PhraseCache(), PhraseCache()
-        self._readable: set[str] = set()
-        self.register_load_state_dict_pre_hook(DBNetDetector._forget_phrases)
-
-    def init_weights(self) -> None:
-        self.region_pathway.init_weights()
-        self.text_encoder.init_weights()
+            self.part(name).requires_grad_(False)
+        self.text_encoder.is_frozen = "text_encoder" in self.frozen
 
     @property
     def device(self) -> torch.device:
         return self.preprocessing.mean.device
 
-    @cached_property
-    def _known_phrases(self) -> Sequence[str]:
-        return self.text_encoder.known_phrases() if self.head.retention else ()
+    def part(self, name: str) -> torch.nn.Module:
+        """The submodule that a config names, such as 'region_pathway.backbone'."""
+        try:
+            return self.get_submodule(name)
+        except AttributeError as error:
+            raise InputError(f"The model has no part {name!r}: {error}.") from None
 
     def _autocast(self) -> AbstractContextManager:
         return autocast(self.precision, self.device)
-
-    def _forget_phrases(self, *_: object) -> None:
-        self._classifiers.clear()
-        self._frozen_text.clear()
-
-    def _apply(self, *args: Any, **kwargs: Any) -> "DBNetDetector":
-        self._forget_phrases()  # they would stay on the old device
-        return super()._apply(*args, **kwargs)
-
-    def train(self, mode: bool = True) -> "DBNetDetector":
-        self._classifiers.clear()
-        return super().train(mode)
 
     def for_inference(self) -> "DBNetDetector":
         """Trade the ability to train or be saved for speed. Call it on the final device."""
         self.eval().requires_grad_(False)
         for module in list(self.modules()):
-            if isinstance(module, ResNetBackbone):
-                module.fold_norms()
-        if uses_bfloat16(self.precision, self.device):
-            store_in_bfloat16(self)
+            if isinstance(module, Component):
+                module.prepare_for_inference()
+        store_in_precision(self, self.precision, self.device)
         return self
 
+    # The three steps
+
     def encode_regions(
-        self, images: Sequence[Tensor], boxes: Sequence[Tensor] | None = None
+        self, images: Sequence[Tensor], boxes: Sequence[Tensor] | None = None, resize: bool = True
     ) -> Regions:
-        """Step 1, from (3, H, W) uint8 RGB images. Boxes are in each image's own pixels."""
-        groups: dict[tuple[int, ...], list[int]] = {}
-        for index, image in enumerate(images):  # padding to a larger image would change features
-            groups.setdefault(self.preprocessing.padded_shape(image), []).append(index)
-        parts: dict[int, tuple[Tensor, ...]] = {}
+        """Step 1: each image's regions, in its own pixels.
+
+        Args:
+            images: each (3, H, W) uint8 RGB.
+            boxes: for each image, the (R, 4) boxes to describe. By default the pathway's own.
+            resize: False if a pipeline has given the images their size already.
+        """
+        # Padding changes the features near a border, so only images of one shape go together.
+        groups: dict[tuple[int, int], list[int]] = {}
+        for index, image in enumerate(images):
+            groups.setdefault(self.preprocessing.padded_shape(image, resize), []).append(index)
+
+        encoded = []
         for members in groups.values():
-            batch = self.preprocessing([images[i].to(self.device) for i in members])
+            batch = self.preprocessing([images[i].to(self.device) for i in members], resize)
             given = pad_boxes([boxes[i].to(self.device) for i in members]) if boxes else None
-            scaled = Boxes(given.xyxy * batch.scales, given.valid) if given else None
-            with self._autocast():
-                regions = self.region_pathway(batch, scaled)
-            own = clip_boxes(regions.boxes, batch.sizes) / batch.scales
-            regions = regions._replace(boxes=given.xyxy if given else own)
-            parts.update(zip(members, zip(*regions, strict=True), strict=True))
-        if len(groups) == 1:
-            return regions
-        columns = zip(*(parts[index] for index in range(len(images))), strict=True)
-        return Regions(*(pad_sequence(list(column), batch_first=True) for column in columns))
+            encoded.append(self.encode_batch(batch, given))
+        return Regions.merge(encoded, list(groups.values()))
 
-    def _text_vectors(self, phrases: Sequence[str]) -> tuple[Tensor]:
-        tokens = self.text_encoder.tokenize(phrases).to(self.device, non_blocking=True)
-        return (self.text_encoder(tokens),)
-
-    def _encode_text(self, phrases: Sequence[str]) -> Tensor:
-        if self.training and "text_encoder" in self.frozen:
-            return self._frozen_text.get(phrases, self._text_vectors)[0]
-        return self._text_vectors(phrases)[0]
-
-    def _generate(self, phrases: Sequence[str]) -> Classifiers:
+    def encode_batch(self, batch: ImageBatch, boxes: Boxes | None = None) -> Regions:
+        """Step 1 after preprocessing. Boxes, in and out, are in the original images' pixels."""
         with self._autocast():
-            return self.head(self._encode_text(phrases))
+            regions = self.region_pathway(batch, boxes and batch.to_resized(boxes))
+        return regions._replace(boxes=boxes.xyxy if boxes else batch.to_original(regions.boxes))
 
-    def encode_phrases(self, phrases: Sequence[str]) -> Classifiers:
-        """Step 2. In evaluation mode each distinct phrase is encoded once, and remembered."""
-        if not phrases:
-            weights = torch.zeros(0, self.region_pathway.out_channels, device=self.device)
-            return Classifiers(weights, weights[:, 0])
+    def _encode_afresh(self, phrases: Sequence[str]) -> EncodedPhrases:
+        with self._autocast():
+            return self.head(self.text_encoder.encode_phrases(phrases, self.device))
+
+    def encode_phrases(self, phrases: Sequence[str]) -> EncodedPhrases:
+        """Step 2: a classifier for each phrase. Outside training, each is computed only once."""
+        if not phrases:  # no rows, but of the right shapes
+            return take_phrases(self.encode_phrases(["nothing"]), slice(0))
         if self.training:
-            return self._generate(phrases)
-        return Classifiers(*self._classifiers.get(phrases, self._generate))
+            return self._encode_afresh(phrases)
+        return self.phrase_cache.get(phrases, self._encode_afresh, self.device)
 
-    def score(self, regions: Regions, classifiers: Classifiers) -> Tensor:
+    def require_readable(self, phrases: Sequence[str]) -> None:
+        """Refuse phrases that the text encoder would read only in part."""
+        self.text_encoder.require_readable(phrases)
+
+    def score(self, regions: Regions, classifiers: EncodedPhrases) -> Tensor:
         """Step 3: logits (B, T, R), with minus infinity at padding."""
-        logits = classify(classifiers, regions.features)
-        return logits.masked_fill(~regions.valid[:, None], -torch.inf)
+        padding = torch.where(regions.valid, 0.0, -torch.inf)
+        return self.head.score(classifiers, regions) + padding[:, None]
 
     def select(
         self,
         regions: Regions,
-        classifiers: Classifiers,
+        classifiers: EncodedPhrases,
         nms_iou: float,
         threshold: float = 0.0,
         top_k: int | None = None,
     ) -> list[Selection]:
         """Step 3, then NMS and the cut for each phrase on its own: one selection an image."""
-        return select_boxes(regions, classifiers, nms_iou, threshold, top_k)
+
+        def logits_of(rows: slice) -> Tensor:
+            return self.score(regions, take_phrases(classifiers, rows))
+
+        count = len(classifiers[0])
+        return select_boxes(regions.boxes, logits_of, count, nms_iou, threshold, top_k)
+
+    # mmdet's interface
 
     def forward(
         self, inputs: Sequence[Tensor], data_samples: unpack.Samples, mode: str = "tensor"
     ) -> Any:
-        """mmdet's entry point, with (3, H, W) uint8 BGR images."""
+        """mmdet's entry point, with (3, H, W) uint8 BGR images. 'tensor' gives the logits."""
         if mode == "loss":
             return self.loss(inputs, data_samples)
         if mode == "predict":
             return self.predict(inputs, data_samples)
-        return self.score(
-            self._regions_of(inputs, data_samples), self._classifiers_of(data_samples)
-        )
+        regions = self._test_regions(inputs, data_samples)
+        return self._score_each(regions, self._test_phrases(data_samples), slice(None))
 
     def loss(self, inputs: Sequence[Tensor], samples: unpack.Samples) -> dict[str, Tensor]:
         phrases = self.sampler.sample_phrases([unpack.phrases_of(sample) for sample in samples])
         truths = unpack.truths_of(samples, phrases)
-        losses: dict[str, Tensor] = {}
-        if stored := unpack.stored_regions_of(samples):
-            regions = self.sampler.sample_encoded_regions(stored, truths.objects)
-        else:
-            images = self.preprocessing(unpack.to_rgb(inputs))
-            truths = truths._replace(boxes=truths.boxes * images.scales)
-            proposals = None
-            if given := unpack.proposals_of(samples):
-                boxes, valid = pad_boxes(given)
-                proposals = Boxes(boxes * images.scales, valid)
-            with self._autocast():
-                regions, losses = self.region_pathway.training_regions(
-                    images, proposals, truths.objects, self.sampler
-                )
-        if self._known_phrases:
-            drawn = torch.randint(len(self._known_phrases), (_REHEARSED,)).tolist()
-            with self._autocast():
-                text = self._encode_text([self._known_phrases[i] for i in drawn])
-                losses["loss_retention"] = self.head.retention_loss(text, regions)
-        classifiers = self._generate(phrases.texts)
-        # METEOR runs on the CPU, and by now a GPU has its work queued.
+        regions, truths, losses = self._training_regions(inputs, samples, truths)
+        with self._autocast():
+            losses |= self.head.auxiliary_losses(self.text_encoder, regions)
+        classifiers = self._encode_afresh(phrases.texts)
+        # Labelling comes last: its METEOR runs on the CPU, and by now a GPU has its work queued.
         labels = self.assigner.assign(Boxes(regions.boxes, regions.valid), truths, phrases)
         return self.head.losses(classifiers, regions, labels, phrases) | losses
 
-    def _regions_of(self, inputs: Sequence[Tensor], samples: unpack.Samples) -> Regions:
-        stored = unpack.stored_regions_of(samples)
-        return stored or self.encode_regions(unpack.to_rgb(inputs), unpack.proposals_of(samples))
-
-    def _classifiers_of(self, samples: unpack.Samples) -> Classifiers:
-        """Each image's own phrases, padded with classifiers that accept nothing."""
-        texts = [unpack.phrases_of(sample) for sample in samples]
-        for sample, phrases in zip(samples, texts, strict=True):
-            if "queries" not in sample:  # a dataset counts such phrases in its report instead
-                self.require_readable(phrases)
-        weights, biases = self.encode_phrases([phrase for phrases in texts for phrase in phrases])
-        counts = list(map(len, texts))
-        return Classifiers(
-            pad_sequence(list(weights.split(counts)), batch_first=True),
-            pad_sequence(list(biases.split(counts)), batch_first=True, padding_value=-torch.inf),
-        )
-
-    def require_readable(self, phrases: Sequence[str]) -> None:
-        """Refuse phrases whose score would stand for only a part of them."""
-        if new := [phrase for phrase in phrases if phrase not in self._readable]:
-            self.text_encoder.refuse_unreadable(new)
-            self._readable = set(phrases)
+    def _training_regions(
+        self, inputs: Sequence[Tensor], samples: unpack.Samples, truths: Truths
+    ) -> tuple[Regions, Truths, dict[str, Tensor]]:
+        """The sampled regions, the truths in the same pixels, and the pathway's own losses."""
+        if stored := unpack.stored_regions_of(samples):
+            return self.sampler.sample_encoded_regions(stored, truths.objects), truths, {}
+        batch = self.preprocessing(unpack.bgr_to_rgb(inputs), not unpack.were_resized(samples))
+        truths = truths._replace(boxes=truths.boxes * batch.scales)
+        given = unpack.proposals_of(samples)
+        proposals = batch.to_resized(pad_boxes(given)) if given else None
+        with self._autocast():
+            regions, losses = self.region_pathway.training_regions(
+                batch, proposals, truths.objects, self.sampler
+            )
+        return regions, truths, losses
 
     @torch.no_grad()
     def predict(self, inputs: Sequence[Tensor], samples: unpack.Samples) -> unpack.Samples:
         """Sets ``pred_instances``: ``bboxes``, ``scores``, ``labels`` and ``label_names``."""
-        regions, cfg = self._regions_of(inputs, samples), self.test_cfg
-        scales = [list(sample.get("scale_factor", (1, 1))) * 2 for sample in samples]
-        boxes = regions.boxes / regions.boxes.new_tensor(scales)[:, None]
-        if "proposals" not in samples[0]:
-            boxes = clip_boxes(boxes, boxes.new_tensor([s.ori_shape[1::-1] for s in samples]))
+        regions, phrases = self._test_regions(inputs, samples), self._test_phrases(samples)
         selections = select_boxes(
-            regions._replace(boxes=boxes),
-            self._classifiers_of(samples),
-            cfg["nms_iou"],
-            cfg["score_thr"],
-            cfg["max_per_phrase"],
+            regions.boxes,
+            lambda rows: self._score_each(regions, phrases, rows),
+            max(len(own[0]) for own in phrases),
+            self.test_cfg["nms_iou"],
+            self.test_cfg["score_thr"],
+            self.test_cfg["max_per_phrase"],
         )
-        for sample, image_boxes, found in zip(samples, boxes, selections, strict=True):
-            names = np.array(unpack.phrases_of(sample), object)[found.phrases.cpu().numpy()]
-            sample.pred_instances = InstanceData(
-                bboxes=image_boxes[found.regions],
-                scores=found.scores,
-                labels=found.phrases,
-                label_names=names.tolist(),
-            )
+        for sample, boxes, found in zip(samples, regions.boxes, selections, strict=True):
+            unpack.set_predictions(sample, boxes, found)
         return samples
+
+    def _test_regions(self, inputs: Sequence[Tensor], samples: unpack.Samples) -> Regions:
+        if stored := unpack.stored_regions_of(samples):
+            return stored
+        images, proposals = unpack.bgr_to_rgb(inputs), unpack.proposals_of(samples)
+        return self.encode_regions(images, proposals, not unpack.were_resized(samples))
+
+    def _test_phrases(self, samples: unpack.Samples) -> list[EncodedPhrases]:
+        """Each image's own phrases, encoded in one go."""
+        texts = [unpack.phrases_of(sample) for sample in samples]
+        for sample, phrases in zip(samples, texts, strict=True):
+            if "queries" not in sample:  # a dataset counts such phrases in its report instead
+                self.require_readable(phrases)
+        encoded = self.encode_phrases([phrase for phrases in texts for phrase in phrases])
+        per_image, start = [], 0
+        for phrases in texts:
+            per_image.append(take_phrases(encoded, slice(start, start + len(phrases))))
+            start += len(phrases)
+        return per_image
+
+    def _score_each(
+        self, regions: Regions, phrases: Sequence[EncodedPhrases], rows: slice
+    ) -> Tensor:
+        """Logits (B, t, R) of ``rows`` of each image's own phrases, padded with minus infinity."""
+        logits = [
+            self.score(regions.of_image(index), take_phrases(own, rows))[0]
+            for index, own in enumerate(phrases)
+        ]
+        return pad_sequence(logits, batch_first=True, padding_value=-torch.inf)

@@ -8,32 +8,18 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dbnet_mm.models.building import build
-from dbnet_mm.models.runtime.precision import full_precision, is_fast_cpu
+from dbnet_mm.models.interfaces import ScoringHead, TextEncoder
+from dbnet_mm.models.objective.retention import Rehearsal
+from dbnet_mm.models.runtime.precision import dot_products
 from dbnet_mm.models.structures import Classifiers, PhraseBatch, Regions
-from dbnet_mm.ops.reduce import masked_mean
+from dbnet_mm.ops.tensors import to_device
 from dbnet_mm.utils.errors import InputError
 
-_STARTING_SLOPES = (0.1, 0.15)
-
-
-def classify(classifiers: Classifiers, features: Tensor) -> Tensor:
-    """Logits (B, T, R) in float32: bfloat16 could not tell close scores apart."""
-    weights = classifiers.weights
-    with full_precision(features.device):
-        is_bfloat16 = weights.dtype == features.dtype == torch.bfloat16
-        if is_bfloat16 and is_fast_cpu(features.device) and not torch.is_grad_enabled():
-            # The product sums in float32 and rounds once, so a second one recovers what was
-            # rounded off. The two take half the time of one in float32.
-            weights = weights.expand(len(features), -1, -1)
-            rounded = torch.bmm(weights, features.mT)
-            logits = rounded.float().add_(torch.baddbmm(rounded, weights, features.mT, beta=-1))
-        else:
-            logits = weights.float() @ features.float().mT
-        return logits.add_(classifiers.biases[..., None])
+_STARTING_SLOPES = (0.1, 0.15)  # of the first PReLU and of the later ones
 
 
 @MODELS.register_module()
-class DynamicClassifierHead(nn.Module):
+class DynamicClassifierHead(ScoringHead):
     """Generates w(t) and b(t), and scores ``w(t) . feature(r) + b(t)`` (the paper's Eq. 1-3).
 
     Args:
@@ -44,8 +30,9 @@ class DynamicClassifierHead(nn.Module):
         init_std: draw weights from this normal, as the authors do. None is Kaiming's rule.
         dropout: on region features and on w(t), in training.
         regularizer: the weight of |w(t)|^2 + b(t)^2, averaged over the batch's phrases.
-        retention: the weight of :meth:`retention_loss`, for a residual head.
+        retention: for a residual head, the weight of a loss that keeps untaught phrases' scores.
         loss: config of the loss; by default ``WeightedPairLoss``.
+        init_cfg: as in mmdet.
     """
 
     def __init__(
@@ -60,15 +47,17 @@ class DynamicClassifierHead(nn.Module):
         regularizer: float = 1e-8,
         retention: float = 0.0,
         loss: dict | None = None,
+        init_cfg: dict | list[dict] | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(init_cfg)
         if residual and text_channels != region_channels:
             raise InputError("A residual head needs text and region features of one size.")
-        self.residual, self.retention = residual, retention
-        self.dropout, self.regularizer = dropout, regularizer
-        self.pair_loss = build(loss or {"type": "WeightedPairLoss"})
         if retention and not residual:
             raise InputError("retention needs a residual head.")
+        self.residual = residual
+        self.rehearsal = Rehearsal(retention) if retention else None
+        self.dropout, self.regularizer = dropout, regularizer
+        self.pair_loss = build(loss or {"type": "WeightedPairLoss"})
         widths = (text_channels, *hidden_channels)
         self.hidden = nn.ModuleList(map(nn.Linear, widths, hidden_channels))
         self.slopes = nn.ParameterList(
@@ -87,7 +76,12 @@ class DynamicClassifierHead(nn.Module):
                 else:
                     nn.init.normal_(layer.weight, std=init_std or 1e-3)
 
+    @property
+    def is_linear(self) -> bool:
+        return type(self).score is DynamicClassifierHead.score
+
     def forward(self, text: Tensor) -> Classifiers:
+        """w(t) and b(t) from the text vectors (T, C)."""
         x = text
         for layer, slope in zip(self.hidden, self.slopes, strict=True):
             x = layer(x)
@@ -96,24 +90,21 @@ class DynamicClassifierHead(nn.Module):
         biases = self.bias_map(x)[:, 0] if self.bias_map else torch.zeros_like(x[:, 0])
         return Classifiers(weights, biases.float())
 
-    def retention_loss(self, text: Tensor, regions: Regions) -> Tensor:
-        """How far the head moves the scores of phrases that the data does not teach.
-
-        A shift common to all is free, since the threshold is calibrated afterwards.
-        """
-        weights, biases = self(text)
-        change = classify(Classifiers(weights - text, biases), regions.features.detach())
-        valid = regions.valid[:, None].expand_as(change)
-        return self.retention * masked_mean((change - masked_mean(change, valid)) ** 2, valid)
+    def score(self, phrases: Classifiers, regions: Regions) -> Tensor:
+        """Eq. 1: w(t) . feature(r) + b(t), as (B, T, R)."""
+        return dot_products(phrases.weights, regions.features) + phrases.biases[:, None]
 
     def losses(
-        self, classifiers: Classifiers, regions: Regions, labels: Tensor, phrases: PhraseBatch
+        self, phrases: Classifiers, regions: Regions, labels: Tensor, batch: PhraseBatch
     ) -> dict[str, Tensor]:
         # The authors draw masks for every pair. Sharing them gives each pair the same odds.
-        weights = F.dropout(classifiers.weights, self.dropout, self.training)
+        weights = F.dropout(phrases.weights, self.dropout, self.training)
         features = F.dropout(regions.features, self.dropout, self.training)
-        logits = classify(classifiers._replace(weights=weights), features)
-        own, outside = (m.to(logits.device, non_blocking=True) for m in phrases[1:])
-        norms = classifiers.weights.float().square().sum(1) + classifiers.biases.square()
+        logits = self.score(phrases._replace(weights=weights), regions._replace(features=features))
+        own, outside = to_device(batch.own, logits.device), to_device(batch.outside, logits.device)
+        norms = phrases.weights.float().square().sum(1) + phrases.biases.square()
         losses = self.pair_loss(logits, labels, own, outside)
         return losses | {"loss_classifier": self.regularizer * norms.mean()}
+
+    def auxiliary_losses(self, text_encoder: TextEncoder, regions: Regions) -> dict[str, Tensor]:
+        return self.rehearsal.losses(self, text_encoder, regions) if self.rehearsal else {}

@@ -1,13 +1,17 @@
-"""What a text encoder and a region pathway must provide."""
+"""What a region pathway, a text encoder and a head must provide."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
+import torch
+from mmengine.model import BaseModule, initialize
+from torch import Tensor
 
-from dbnet_mm.models.structures import ImageBatch, Regions
+from dbnet_mm.models.phrases.cache import CopyableLock, PhraseCache
+from dbnet_mm.models.structures import ImageBatch, PhraseBatch, Regions
 from dbnet_mm.ops.boxes import Boxes
+from dbnet_mm.ops.tensors import to_device
 from dbnet_mm.utils.errors import InputError
 
 if TYPE_CHECKING:
@@ -15,10 +19,23 @@ if TYPE_CHECKING:
 
 _NAMED_FAULTS = 20
 
+# What a head makes of T phrases: a NamedTuple of tensors with one row a phrase. In DBNet itself
+# it is ``Classifiers``.
+EncodedPhrases = Any
 
-class Component(nn.Module):
+
+class Component(BaseModule):
+    """A part of the detector."""
+
     def init_weights(self) -> None:
         """Load or draw starting weights. Called once before training, and never for inference."""
+        # mmengine would call its children's init_weights too. In a tower from transformers, that
+        # method draws random weights over the pretrained ones.
+        if self.init_cfg:
+            initialize(self, self.init_cfg)
+
+    def prepare_for_inference(self) -> None:
+        """Rearrange for speed. After it, the component need not be able to train or be saved."""
 
     def files(self) -> dict[str, bytes]:
         """What a model folder must hold, besides weights, to build this component offline.
@@ -28,40 +45,15 @@ class Component(nn.Module):
         return {}
 
 
-class TextEncoder(Component, ABC):
-    """Turns phrases into vectors of ``out_channels``, each independent of the others."""
-
-    out_channels: int
-
-    @abstractmethod
-    def tokenize(self, phrases: Sequence[str]) -> Tensor:
-        """(T, L) integers, on the CPU."""
-
-    @abstractmethod
-    def forward(self, tokens: Tensor) -> Tensor:
-        """(T, out_channels)."""
-
-    def unreadable(self, phrases: Sequence[str]) -> dict[str, str]:
-        """The phrases that ``tokenize`` would cut or lose part of, each with the reason."""
-        return {}
-
-    def refuse_unreadable(self, phrases: Sequence[str]) -> None:
-        empty = {p: "it has no letter or digit" for p in phrases if not any(map(str.isalnum, p))}
-        faults = [f"{p[:300]!r}: {why}" for p, why in (self.unreadable(phrases) | empty).items()]
-        if len(faults) > _NAMED_FAULTS:
-            faults[_NAMED_FAULTS:] = [f"and {len(faults) - _NAMED_FAULTS:,} more"]
-        if faults:
-            raise InputError("\n  ".join(["The model cannot read these phrases whole:", *faults]))
-
-    def known_phrases(self) -> Sequence[str]:
-        """A broad sample of what a pretrained encoder knows, which fine-tuning should not undo."""
-        return ()
-
-
 class RegionPathway(Component, ABC):
     """Turns images into boxes with features of ``out_channels``. Boxes are in resized pixels."""
 
     out_channels: int
+
+    @property
+    def needs_boxes(self) -> bool:
+        """Whether it can only describe given boxes, and proposes none."""
+        return False
 
     @abstractmethod
     def forward(self, images: ImageBatch, boxes: Boxes | None = None) -> Regions:
@@ -76,3 +68,86 @@ class RegionPathway(Component, ABC):
         sampler: "RegionTextSampler",
     ) -> tuple[Regions, dict[str, Tensor]]:
         """The regions that ``sampler`` chooses, and the pathway's own losses."""
+
+
+class TextEncoder(Component, ABC):
+    """Turns phrases into vectors of ``out_channels``, each independent of the others."""
+
+    out_channels: int
+
+    def __init__(self, init_cfg: dict | list[dict] | None = None) -> None:
+        super().__init__(init_cfg)
+        self.is_frozen = False  # set by the detector if this encoder never trains
+        self._frozen_vectors = PhraseCache(outlasts_training=True)
+        self._last_readable: frozenset[str] = frozenset()
+        self._tokenizer_lock = CopyableLock()  # Hugging Face's serve one thread at a time
+
+    @abstractmethod
+    def tokenize(self, phrases: Sequence[str]) -> Tensor:
+        """(T, L) integers, on the CPU."""
+
+    @abstractmethod
+    def forward(self, tokens: Tensor) -> Tensor:
+        """(T, out_channels)."""
+
+    def unreadable(self, phrases: Sequence[str]) -> dict[str, str]:
+        """The phrases that ``tokenize`` would cut or lose part of, each with the reason."""
+        return {}
+
+    def known_phrases(self) -> Sequence[str]:
+        """A broad sample of what a pretrained encoder knows, which fine-tuning should not undo."""
+        return ()
+
+    def encode_phrases(self, phrases: Sequence[str], device: torch.device) -> Tensor:
+        """(T, out_channels). While the rest trains, a frozen encoder reads each phrase once."""
+
+        def encode(phrases: Sequence[str]) -> tuple[Tensor]:
+            with self._tokenizer_lock:
+                tokens = self.tokenize(phrases)
+            return (self(to_device(tokens, device)),)
+
+        if self.training and self.is_frozen:
+            return self._frozen_vectors.get(phrases, encode, device)[0]
+        return encode(phrases)[0]
+
+    def require_readable(self, phrases: Sequence[str]) -> None:
+        """Refuse phrases whose score would stand for only a part of them."""
+        checked = self._last_readable  # one list is often asked of photo after photo
+        if not (new := [phrase for phrase in phrases if phrase not in checked]):
+            return
+        with self._tokenizer_lock:
+            reasons = self.unreadable(new)
+        reasons |= {p: "it has no letter or digit" for p in new if not any(map(str.isalnum, p))}
+        faults = [f"{phrase[:300]!r}: {reason}" for phrase, reason in reasons.items()]
+        if len(faults) > _NAMED_FAULTS:
+            faults[_NAMED_FAULTS:] = [f"and {len(faults) - _NAMED_FAULTS:,} more"]
+        if faults:
+            raise InputError("\n  ".join(["The model cannot read these phrases whole:", *faults]))
+        self._last_readable = frozenset(phrases)
+
+
+class ScoringHead(Component, ABC):
+    """Where phrases meet regions. It is built with ``text_channels`` and ``region_channels``."""
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether a score is ``weights . feature + bias``, which search and export rely on."""
+        return False
+
+    @abstractmethod
+    def forward(self, text: Tensor) -> EncodedPhrases:
+        """From the text encoder's (T, C) to all that scoring needs of each phrase."""
+
+    @abstractmethod
+    def score(self, phrases: EncodedPhrases, regions: Regions) -> Tensor:
+        """Float32 logits (B, T, R). Their values at padding do not matter."""
+
+    @abstractmethod
+    def losses(
+        self, phrases: EncodedPhrases, regions: Regions, labels: Tensor, batch: PhraseBatch
+    ) -> dict[str, Tensor]:
+        """The training losses, given the assigner's ``labels`` (B, T, R)."""
+
+    def auxiliary_losses(self, text_encoder: TextEncoder, regions: Regions) -> dict[str, Tensor]:
+        """Losses on phrases of the head's own choosing, which the data does not label."""
+        return {}

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from dbnet_mm.models.structures import ImageBatch
 from dbnet_mm.ops.resize import resize_bicubic
+from dbnet_mm.ops.tensors import to_device
 
 
 @MODELS.register_module()
@@ -19,7 +20,7 @@ class ImagePreprocessor(nn.Module):
     Args:
         short_side: the aspect is kept and the short side gets this length ...
         long_side: ... unless the long side would pass this one.
-        square: stretch to ``short_side`` on both sides instead.
+        square: stretch to ``short_side`` on both sides instead, whatever a pipeline did.
         interpolation: 'bilinear' in floats, or 'bicubic' in 8 bits as Pillow does it.
         antialias: filter before shrinking. The paper does not.
         mean, std: of the network's channels, on the scale 0 to 255.
@@ -49,10 +50,13 @@ class ImagePreprocessor(nn.Module):
         self.register_buffer("mean", torch.tensor(mean).float().view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(std).float().view(3, 1, 1), persistent=False)
 
-    def resized_shape(self, image: Tensor) -> tuple[int, int]:
+    def resized_shape(self, image: Tensor, resize: bool = True) -> tuple[int, int]:
+        """Height and width. A square input has its size even where a pipeline chose another."""
         if self.square:
             return self.short_side, self.short_side
         height, width = image.shape[1:]
+        if not resize:
+            return height, width
         short, long = torch.sym_min(height, width), torch.sym_max(height, width)
 
         def scaled(side: int) -> Any:  # rounds in integers, so an exported graph agrees
@@ -62,9 +66,10 @@ class ImagePreprocessor(nn.Module):
 
         return scaled(height), scaled(width)
 
-    def padded_shape(self, image: Tensor) -> tuple[int, ...]:
+    def padded_shape(self, image: Tensor, resize: bool = True) -> tuple[int, int]:
         step = self.size_divisor
-        return tuple((side + step - 1) // step * step for side in self.resized_shape(image))
+        height, width = self.resized_shape(image, resize)
+        return (height + step - 1) // step * step, (width + step - 1) // step * step
 
     def _resize(self, image: Tensor, shape: tuple[int, int]) -> Tensor:
         # A batch of one keeps the channels-last strides that the fast kernels need.
@@ -75,20 +80,18 @@ class ImagePreprocessor(nn.Module):
             pixels.float(), shape, mode=self.interpolation, antialias=self.antialias
         )
 
-    def forward(self, images: Sequence[Tensor]) -> ImageBatch:
+    def _normalize(self, pixels: Tensor) -> Tensor:
+        return ((pixels.flip(1) if self.bgr else pixels) - self.mean).div_(self.std)
+
+    def forward(self, images: Sequence[Tensor], resize: bool = True) -> ImageBatch:
         """Pads to the largest image; for results independent of the batch, pass one shape."""
-        shapes = [self.resized_shape(image) for image in images]
-        height, width = map(max, zip(*map(self.padded_shape, images), strict=True))
-        padded = []
-        for image, (h, w) in zip(images, shapes, strict=True):
-            pixels = self._resize(image, (h, w))
-            pixels = ((pixels.flip(1) if self.bgr else pixels) - self.mean).div_(self.std)
-            padded.append(F.pad(pixels, (0, width - w, 0, height - h)))
+        heights, widths = zip(*(self.padded_shape(image, resize) for image in images), strict=True)
+        padded, sides = [], []
+        for image in images:
+            height, width = self.resized_shape(image, resize)
+            pixels = self._normalize(self._resize(image, (height, width)))
+            padded.append(F.pad(pixels, (0, max(widths) - width, 0, max(heights) - height)))
+            sides.append([width, height, image.shape[2], image.shape[1]])
         pixels = torch.cat(padded).contiguous(memory_format=torch.channels_last)
-        sides = [
-            [w, h, im.shape[2], im.shape[1]] for im, (h, w) in zip(images, shapes, strict=True)
-        ]
-        sizes, originals = (
-            torch.tensor(sides).to(pixels.device, non_blocking=True).float().chunk(2, 1)
-        )
-        return ImageBatch(pixels, sizes, (sizes / originals).repeat(1, 2)[:, None])
+        sizes, original_sizes = to_device(torch.tensor(sides), pixels.device).float().chunk(2, 1)
+        return ImageBatch(pixels, sizes, (sizes / original_sizes).repeat(1, 2)[:, None])

@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
+from mmengine.structures import InstanceData
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from dbnet_mm.models.postprocessing import Selection
 from dbnet_mm.models.structures import PhraseBatch, Regions, Truths
 from dbnet_mm.ops.boxes import pad_boxes
+from dbnet_mm.ops.tensors import to_device
 from dbnet_mm.utils.errors import InputError
 
 if TYPE_CHECKING:
@@ -17,13 +21,13 @@ if TYPE_CHECKING:
 Samples = Sequence["DetDataSample"]
 
 
-def to_rgb(inputs: Sequence[Tensor]) -> list[Tensor]:
-    """mmdet's pipelines give (3, H, W) in BGR."""
+def bgr_to_rgb(inputs: Sequence[Tensor]) -> list[Tensor]:
+    """mmdet's pipelines give (3, H, W) images with blue first."""
     return [torch.stack([image[2], image[1], image[0]], -1).permute(2, 0, 1) for image in inputs]
 
 
 def phrases_of(sample: "DetDataSample") -> list[str]:
-    """A list is taken as it is. A string is one phrase, or several with ``custom_entities``."""
+    """The sample's ``text`` as a list. With ``custom_entities``, a string is split at stops."""
     text = sample.get("text")
     if text is None:
         raise InputError("DBNet needs phrases to look for: pass texts=...")
@@ -34,15 +38,23 @@ def phrases_of(sample: "DetDataSample") -> list[str]:
     return [part.strip() for part in text.rstrip(" .").split(". ") if part.strip()]
 
 
+def were_resized(samples: Samples) -> bool:
+    """Whether a transform such as mmdet's ``RandomChoiceResize`` chose the images' sizes."""
+    return any("scale_factor" in sample for sample in samples)
+
+
 def proposals_of(samples: Samples) -> list[Tensor] | None:
     return [s.proposals.bboxes for s in samples] if "proposals" in samples[0] else None
 
 
 def stored_regions_of(samples: Samples) -> Regions | None:
+    """The regions that were encoded ahead of time, if the samples carry them."""
     if not all("regions" in sample for sample in samples):
         return None
     boxes, valid = pad_boxes([sample.regions.bboxes for sample in samples])
-    return Regions(boxes, torch.stack([s.regions.features for s in samples]).float(), valid)
+    features = [sample.regions.features for sample in samples]
+    filler = features[0].new_zeros(1, features[0].shape[1])  # as pad_boxes leaves one place
+    return Regions(boxes, pad_sequence([*features, filler], batch_first=True)[:-1].float(), valid)
 
 
 def truths_of(samples: Samples, phrases: PhraseBatch) -> Truths:
@@ -55,10 +67,23 @@ def truths_of(samples: Samples, phrases: PhraseBatch) -> Truths:
             parts.append(sample.ignored_instances)
         boxes.append(torch.cat([part.bboxes for part in parts]))
         lookup = torch.tensor([place[text] for text in phrases_of(sample)], dtype=torch.long)
-        lookup = lookup.to(boxes[0].device, non_blocking=True)
+        lookup = to_device(lookup, boxes[0].device)
         indices.append(lookup[torch.cat([part.labels for part in parts])])
         counts.append(len(sample.gt_instances))
     xyxy, valid = pad_boxes(boxes)
     index = pad_sequence([*indices, indices[0].new_zeros(1)], batch_first=True)[:-1]
     crowd = torch.arange(xyxy.shape[1]) >= torch.tensor(counts)[:, None]
-    return Truths(xyxy, valid, index, crowd.to(xyxy.device, non_blocking=True))
+    return Truths(xyxy, valid, index, to_device(crowd, xyxy.device))
+
+
+def set_predictions(sample: "DetDataSample", boxes: Tensor, found: Selection) -> None:
+    """Store what was ``found`` among ``boxes`` (R, 4), undoing a pipeline's resizing."""
+    if "scale_factor" in sample:
+        boxes = boxes / boxes.new_tensor(sample.scale_factor).repeat(2)
+    names = np.array(phrases_of(sample), object)[found.phrases.cpu().numpy()]
+    sample.pred_instances = InstanceData(
+        bboxes=boxes[found.regions],
+        scores=found.scores,
+        labels=found.phrases,
+        label_names=names.tolist(),
+    )

@@ -1,43 +1,80 @@
-"""What the parts of the detector hand each other."""
+"""What the parts of the detector hand each other. Shapes are named as in ``dbnet_mm.ops``."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from dbnet_mm.ops.boxes import Boxes
+from dbnet_mm.ops.boxes import Boxes, clip_boxes
 
 POSITIVE, NEGATIVE, IGNORED = 1, 0, -1
 
 
 class ImageBatch(NamedTuple):
+    """Images as a network takes them."""
+
     pixels: Tensor  # (B, 3, H, W) resized, normalized and padded
     sizes: Tensor  # (B, 2) width and height before padding
     scales: Tensor  # (B, 1, 4) multiply a box in the original image by this
 
+    def to_resized(self, boxes: Boxes) -> Boxes:
+        """From the original images' pixels to those of ``pixels``."""
+        return Boxes(boxes.xyxy * self.scales, boxes.valid)
+
+    def to_original(self, boxes: Tensor) -> Tensor:
+        """From (B, R, 4) in ``pixels`` back to the original images, and inside them."""
+        original_sizes = (self.sizes / self.scales[:, 0, :2]).round()
+        return clip_boxes(boxes / self.scales, original_sizes)
+
 
 class Regions(NamedTuple):
-    """Ordered by objectness, or as given."""
+    """Boxes with their features, ordered by objectness or as they were given."""
 
     boxes: Tensor  # (B, R, 4) float32
     features: Tensor  # (B, R, D)
     valid: Tensor  # (B, R), False for padding
 
+    def of_image(self, index: int) -> "Regions":
+        """One image's regions, as a batch of one."""
+        return Regions(*(column[index : index + 1] for column in self))
+
+    @staticmethod
+    def merge(parts: Sequence["Regions"], places: Sequence[Sequence[int]]) -> "Regions":
+        """One padded batch, in which the images of ``parts[i]`` stand at ``places[i]``."""
+        if len(parts) == 1:
+            return parts[0]
+        rows = {}
+        for part, part_places in zip(parts, places, strict=True):
+            for index, place in enumerate(part_places):
+                rows[place] = [column[index] for column in part]
+        columns = zip(*(rows[place] for place in sorted(rows)), strict=True)
+        return Regions(*(pad_sequence(list(column), batch_first=True) for column in columns))
+
 
 class Classifiers(NamedTuple):
-    """A linear classifier for each phrase. A leading axis B gives each image its own phrases."""
+    """A linear classifier over region features for each phrase."""
 
     weights: Tensor  # (T, D)
     biases: Tensor  # (T,)
 
 
+def take_phrases(phrases: Any, rows: slice | Tensor) -> Any:
+    """Some rows of ``Classifiers``, or of whatever else a head makes of phrases."""
+    return type(phrases)(*(column[rows] for column in phrases))
+
+
 class Truths(NamedTuple):
+    """A training batch's annotated boxes."""
+
     boxes: Tensor  # (B, G, 4)
     valid: Tensor  # (B, G)
     phrases: Tensor  # (B, G) index into PhraseBatch.texts
-    crowd: Tensor  # (B, G)
+    crowd: Tensor  # (B, G) True for a box around many objects
 
     @property
     def objects(self) -> Boxes:
+        """The boxes of single objects."""
         return Boxes(self.boxes, self.valid & ~self.crowd)
 
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from dbnet_mm.ops.tensors import to_device
+
 _SAME_BOX_IOU = 0.99
 _NEARLY = 0.75
 
@@ -26,7 +28,7 @@ def pad_boxes(per_image: Sequence[Tensor]) -> Boxes:
     xyxy = pad_sequence([*per_image, filler], batch_first=True)[:-1].float()
     counts = torch.tensor([len(boxes) for boxes in per_image])
     valid = torch.arange(xyxy.shape[1]) < counts[:, None]
-    return Boxes(xyxy, valid.to(xyxy.device, non_blocking=True))
+    return Boxes(xyxy, to_device(valid, xyxy.device))
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:

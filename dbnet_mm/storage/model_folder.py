@@ -4,29 +4,29 @@ A model folder has ``model.safetensors`` and ``model.json``. Loading runs no cod
 builds only types that are registered already.
 """
 
-import copy
 import hashlib
 import json
-from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
-from mmdet.registry import MODELS, TASK_UTILS
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from dbnet_mm.models import DBNetDetector
-from dbnet_mm.models.building import SkipRandomInit, build
-from dbnet_mm.models.owlvit import DEFAULT_MODEL, DEFAULT_THRESHOLD, published_model
+from dbnet_mm.models.building import build, parameters_on_meta
+from dbnet_mm.models.owlvit import DEFAULT_MODEL
+from dbnet_mm.storage.migrations import CARD_VERSION, migrate_card
+from dbnet_mm.storage.published import DEFAULT_THRESHOLD, published_model
+from dbnet_mm.storage.trust import checked_config
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import PathLike, atomic_folder, read_json, restore_folder, write_json
-from dbnet_mm.utils.weights import WEIGHTS_FILE, load_weights, locate, read_tensors
+from dbnet_mm.utils.weights import WEIGHTS_FILE, load_weights, read_tensors, weights_file_of
 
-FORMAT_VERSION = 1
 CARD_FILE = "model.json"
 CARD_KEY = "dbnet_mm"  # in a checkpoint's meta
 _PARTS_WITH_FILES = ("region_pathway", "text_encoder")
@@ -36,7 +36,7 @@ class ModelCard(msgspec.Struct):
     """The content of ``model.json``."""
 
     model: dict[str, Any]  # the detector's config
-    format_version: int = FORMAT_VERSION
+    format_version: int = CARD_VERSION
     threshold: float | None = None
     calibration: dict[str, Any] | None = None  # how the threshold was chosen
     trained_on: list[str] = []  # identifies the data, so that a test can hold its images out
@@ -50,7 +50,7 @@ class StoredModel:
     folder: Path | None = None
 
     def files(self) -> list[Path]:
-        """What no output may replace."""
+        """The files that make up the model, which a command must not write over."""
         if self.folder:
             return list(self.folder.iterdir())
         return [self.weights_file] if self.weights_file else []
@@ -64,7 +64,7 @@ class StoredModel:
         digest = hashlib.sha256(
             json.dumps(self.card.model["preprocessing"], sort_keys=True).encode()
         )
-        path = self.weights_file or locate(self.name, [WEIGHTS_FILE]) / WEIGHTS_FILE
+        path = self.weights_file or weights_file_of(self.name)
         with path.open("rb") as file:
             while block := file.read(1 << 20):
                 digest.update(block)
@@ -76,45 +76,28 @@ class StoredModel:
 
     def config(self) -> dict[str, Any]:
         """The detector's config, checked, with the folder's own files in place."""
-        config = copy.deepcopy(self.card.model)
-        if config.get("type") != DBNetDetector.__name__:
-            raise InputError(f"{self.name} does not describe a DBNetDetector.")
-        for name in _types_in(config):
-            if str(name) not in MODELS.module_dict and str(name) not in TASK_UTILS.module_dict:
-                raise InputError(
-                    f"{self.name} uses {name!r}, which is not registered. If it is your own "
-                    "component, import its module first (--import MODULE)."
-                )
+        config = checked_config(self.card.model, self.name)
         for part in _PARTS_WITH_FILES:
             if self.folder and (self.folder / part).is_dir():
                 config[part]["pretrained"] = str(self.folder / part)
         return config
 
     def build(self, **overrides: Any) -> DBNetDetector:
-        with SkipRandomInit():
+        """The detector with its weights. ``overrides`` replace top-level keys of its config."""
+        with parameters_on_meta() if self.weights_file else nullcontext():
             detector = build(self.config() | overrides)
         self.load_into(detector)
         return detector.eval()
 
 
-def _types_in(config: Any) -> Iterator[Any]:
-    if isinstance(config, dict):
-        if "type" in config:
-            yield config["type"]
-        config = list(config.values())
-    if isinstance(config, list | tuple):
-        for item in config:
-            yield from _types_in(item)
-
-
 def _card(content: Any, origin: PathLike) -> ModelCard:
     version = content.get("format_version") if isinstance(content, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
+    if isinstance(version, int) and version > CARD_VERSION:
         raise InputError(
             f"{origin} has format {version}, from a newer dbnet_mm. Upgrade to use it."
         )
     try:
-        return msgspec.convert(content, ModelCard)
+        return msgspec.convert(migrate_card(content), ModelCard)
     except msgspec.ValidationError as error:
         raise InputError(f"{origin}: {error}") from None
 

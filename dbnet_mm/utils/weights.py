@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from mmengine.runner import CheckpointLoader
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -13,7 +14,19 @@ from torch import Tensor, nn
 from dbnet_mm.utils.errors import InputError
 
 WEIGHTS_FILE = "model.safetensors"
+HUB_SCHEME = "hf://"  # before a name, it says that the name is Hugging Face's and not a path
+_OLDER_WEIGHTS_FILE = "pytorch_model.bin"
 _FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin")
+
+# Our thresholds and figures belong to these commits, whatever is published later.
+PINNED_REVISIONS = {
+    "google/owlvit-base-patch32": "cbc355fb364588351c5d51c7f74465e8e7ec6f72",
+    "google/siglip2-base-patch16-224": "75de2d55ec2d0b4efc50b3e9ad70dba96a7b2fa2",
+    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
+    "timm/vgg16.tv_in1k": "b8d8aa2dd860af9233c8c67385a8097fd6c35d3f",
+}
+_PUBLISHERS = {name.partition("/")[0] for name in PINNED_REVISIONS}
 
 
 def read_tensors(path: Path) -> dict[str, Any]:
@@ -36,20 +49,30 @@ def read_tensors(path: Path) -> dict[str, Any]:
     return content
 
 
-def locate(name: str, files: Sequence[str], optional: Sequence[str] = ()) -> Path:
-    """The folder ``name``, or the local copy of that Hugging Face model, fetched if incomplete."""
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder
-    is_path = name.startswith((".", "/", "~")) or name.endswith(_FILE_SUFFIXES)
-    if is_path or name.count("/") != 1 or folder.parent.is_dir():
-        raise InputError(f"The model {name} does not exist.")
+def _weights_in(folder: Path) -> Path:
+    options = [folder / WEIGHTS_FILE, folder / _OLDER_WEIGHTS_FILE]
+    return next(filter(Path.is_file, options), options[0])
+
+
+def _has(folder: Path, files: Sequence[str]) -> bool:
+    paths = [_weights_in(folder) if file == WEIGHTS_FILE else folder / file for file in files]
+    return all(map(Path.is_file, paths))
+
+
+def _fetch(name: str, files: Sequence[str], optional: Sequence[str]) -> Path:
+    """The local copy of a Hugging Face model. The network is used only if it is incomplete."""
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
+    revision = PINNED_REVISIONS.get(name)
     try:
-        cached = [try_to_load_from_cache(name, file) for file in files]
-        if all(isinstance(path, str) for path in cached):
-            return Path(str(cached[0])).parent
-        return Path(snapshot_download(name, allow_patterns=[*files, *optional]))
+        for file in (*files, _OLDER_WEIGHTS_FILE):
+            cached = try_to_load_from_cache(name, file, revision=revision)
+            if isinstance(cached, str) and _has(Path(cached).parent, files):
+                return Path(cached).parent
+        folder = snapshot_download(name, revision=revision, allow_patterns=[*files, *optional])
+        if WEIGHTS_FILE in files and not _has(Path(folder), [WEIGHTS_FILE]):
+            snapshot_download(name, revision=revision, allow_patterns=[_OLDER_WEIGHTS_FILE])
+        return Path(folder)
     except Exception as error:  # the hub's client raises many unrelated types
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
@@ -57,11 +80,39 @@ def locate(name: str, files: Sequence[str], optional: Sequence[str] = ()) -> Pat
         ) from None
 
 
-def pretrained_weights(name: str) -> dict[str, Tensor]:
-    """From a file, a folder with ``model.safetensors``, or a Hugging Face model name."""
+def locate(name: str, files: Sequence[str], optional: Sequence[str] = ()) -> Path:
+    """The folder ``name``, or a local folder with the ``files`` of that Hugging Face model."""
+    if name.startswith(HUB_SCHEME):
+        return _fetch(name.removeprefix(HUB_SCHEME), files, optional)
+    folder = Path(name).expanduser()
+    if folder.is_dir() and (name not in PINNED_REVISIONS or _has(folder, files[:1])):
+        return folder
+    if name.startswith((".", "/", "~")) or name.endswith(_FILE_SUFFIXES) or name.count("/") != 1:
+        raise InputError(f"The model {name} does not exist.")
+    # A mistyped work_dirs/run must not fetch whatever a stranger has published under that name.
+    if folder.parent.is_dir() and str(folder.parent) not in _PUBLISHERS:
+        raise InputError(
+            f"The model {name} does not exist. If it is on Hugging Face, write {HUB_SCHEME}{name}."
+        )
+    return _fetch(name, files, optional)
+
+
+def weights_file_of(name: str) -> Path:
+    """The file ``name``, or the weights of a folder or of a Hugging Face model."""
     path = Path(name).expanduser()
-    content = read_tensors(path if path.is_file() else locate(name, [WEIGHTS_FILE]) / WEIGHTS_FILE)
+    return path if path.is_file() else _weights_in(locate(name, [WEIGHTS_FILE]))
+
+
+def pretrained_weights(name: str) -> dict[str, Tensor]:
+    """The tensors of a file, a folder or a Hugging Face model."""
+    content = read_tensors(weights_file_of(name))
     return content.get("state_dict", content)
+
+
+@CheckpointLoader.register_scheme(HUB_SCHEME)
+def _load_from_hub(filename: str, map_location: Any = None) -> dict[str, Any]:
+    """Lets a config say ``init_cfg=dict(type="Pretrained", checkpoint="hf://OWNER/NAME")``."""
+    return {"state_dict": pretrained_weights(filename)}
 
 
 def check_fit(module: nn.Module, weights: dict[str, Tensor], origin: object) -> None:
@@ -79,6 +130,19 @@ def check_fit(module: nn.Module, weights: dict[str, Tensor], origin: object) -> 
         raise InputError(f"{origin} does not fit this model: {'; '.join(faults[:3])}{more}.")
 
 
+def _laid_out_like(wanted: Tensor, value: Tensor) -> Tensor:
+    """``value`` in the dtype and memory order of ``wanted``, without a copy if it has them."""
+    if value.dtype == wanted.dtype and value.stride() == wanted.stride():
+        return value
+    return torch.empty_like(wanted, device=value.device).copy_(value)
+
+
 def load_weights(module: nn.Module, weights: dict[str, Tensor], origin: object) -> None:
+    """Load weights that fit exactly. Parameters on the meta device get their first values."""
     check_fit(module, weights, origin)
-    module.load_state_dict(weights)
+    wanted = module.state_dict()
+    if any(value.is_meta for value in wanted.values()):
+        ready = {name: _laid_out_like(value, weights[name]) for name, value in wanted.items()}
+        module.load_state_dict(ready, assign=True)
+    else:
+        module.load_state_dict(weights)

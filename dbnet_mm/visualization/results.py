@@ -16,7 +16,7 @@ from dbnet_mm.visualization.drawing import PALETTE, Mark, draw_marks, save_pictu
 
 
 def pixels_of_inputs(inputs: torch.Tensor) -> np.ndarray:
-    return unpack.to_rgb([inputs.cpu()])[0].permute(1, 2, 0).numpy()
+    return unpack.bgr_to_rgb([inputs.cpu()])[0].permute(1, 2, 0).numpy()
 
 
 def draw_result(image: np.ndarray, sample: Any) -> Image.Image:

@@ -183,7 +183,7 @@ def test_a_stored_model_needs_no_network(model, two_shapes, monkeypatch):
     ("old", "new", "message"),
     [
         ('"CharCNN"', '"os.mkdir"', "'os.mkdir', which is not registered"),
-        ('"format_version": 1', '"format_version": 2', "newer dbnet_mm"),
+        ('"format_version": ', '"format_version": 9', "newer dbnet_mm"),
         ('"length": 32', '"length": 64', "does not fit this model"),
     ],
 )

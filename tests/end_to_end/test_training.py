@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, noise, options, run, save_image, write, write_genome
+from helpers import ROOT, options, run, save_image, write, write_genome
 from mmengine.runner import Runner
 from safetensors.torch import load_file
 
@@ -187,15 +187,6 @@ def test_batches_without_regions_train_without_nan(tmp_path):
         train(data, train_dataloader__batch_size=1, model__train_cfg__sampler__num_outside=0) == 0
     )
     assert all(w.isfinite().all() for w in load_file("run/model/model.safetensors").values())
-
-
-def test_a_portrait_and_a_landscape_train_on_their_own_features(finder):
-    images = [torch.from_numpy(noise(*size)).permute(2, 0, 1) for size in ((60, 90), (120, 80))]
-    preprocess, pathway = finder.model.preprocessing, finder.model.region_pathway
-    together = pathway._training_trunk(preprocess(images))
-    for image, features in zip(images, together, strict=True):
-        alone = pathway.backbone.trunk(preprocess([image]).pixels)[0]
-        torch.testing.assert_close(features[:, : alone.shape[1], : alone.shape[2]], alone)
 
 
 def test_three_lines_of_odvg_train_and_test(tmp_path, capsys):

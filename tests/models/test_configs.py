@@ -12,7 +12,7 @@ from mmengine.registry import init_default_scope
 from dbnet_mm.apis.config import load_config
 from dbnet_mm.data.transforms import PackPhraseInputs
 from dbnet_mm.models import CharCNN, DynamicClassifierHead, ResNetBackbone, VGGBackbone
-from dbnet_mm.models.owlvit import published_model
+from dbnet_mm.storage.published import published_model
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.py")), ids=lambda path: path.stem)
@@ -69,10 +69,10 @@ def test_resnet_loads_a_torchvision_file_and_agrees_with_it(tmp_path):
     torch.save(theirs.state_dict(), tmp_path / "r.pth")
     ours = ResNetBackbone(18, pretrained=str(tmp_path / "r.pth")).eval()
     ours.init_weights()
-    ours.fold_norms()
+    ours.prepare_for_inference()
     pixels = torch.randn(1, 3, 64, 64)
     torch.testing.assert_close(
-        theirs.fc(ours.top(ours.trunk(pixels))), theirs(pixels), atol=1e-4, rtol=0
+        theirs.fc(ours.top(ours(pixels)[0])), theirs(pixels), atol=1e-4, rtol=0
     )
 
 

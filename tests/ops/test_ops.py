@@ -7,7 +7,7 @@ from torchvision.ops import box_iou, nms, roi_align
 from dbnet_mm.ops.boxes import nearest_boxes, pad_boxes, pairwise_iou
 from dbnet_mm.ops.nms import nms_per_phrase, suppression_matrix
 from dbnet_mm.ops.resize import resize_bicubic, resize_by_products
-from dbnet_mm.ops.roi import align_regions, max_pool_regions
+from dbnet_mm.ops.roi import align_by_product, as_rois, max_pool_rois
 
 
 def test_iou_equals_torchvision():
@@ -50,13 +50,15 @@ def test_dense_roi_align_equals_torchvision():
     features = torch.randn(2, 5, 9, 12, generator=torch.Generator().manual_seed(0))
     boxes = torch.from_numpy(random_boxes(np.random.default_rng(0), 2, 30, side=120))
     expected = roi_align(features, list(boxes), 3, 1 / 16, 2, True)
-    torch.testing.assert_close(align_regions(features, boxes, 3, 16), expected, atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        align_by_product(features, boxes, 3, 16, 2), expected, atol=1e-5, rtol=0
+    )
 
 
 def test_max_pooling_includes_the_last_cell():
     features = torch.arange(16.0).view(1, 1, 4, 4)
     # Pixels 0 to 23 round to cells 0 and 1; pixel 24 would reach cell 2.
-    pooled = max_pool_regions(features, torch.tensor([[[0.0, 0, 24, 25]]]), 1, 16)
+    pooled = max_pool_rois(features, as_rois(torch.tensor([[[0.0, 0, 24, 25]]])), 1, 16)
     assert pooled.item() == features[0, 0, 2, 1]
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from dbnet_mm.models.runtime.precision import full_precision
 from dbnet_mm.models.structures import IGNORED, NEGATIVE, POSITIVE, PhraseBatch, Truths
 from dbnet_mm.ops.boxes import Boxes, pairwise_coverage, pairwise_iou
+from dbnet_mm.ops.tensors import to_device
 from dbnet_mm.text.similarity import similar_pairs
 
 _CROWD_COVERAGE = 0.5
@@ -76,11 +77,11 @@ class RegionTextAssigner:
         if self.prune:
             uncertain = overlap > self.neg_iou_thr
             anchors = uncertain if self.positives_anchor else uncertain & ~positive
-            similar = self.similar(phrases).to(device, non_blocking=True).float()
+            similar = to_device(self.similar(phrases), device).float()
             with full_precision(device):
                 ignored |= uncertain | (similar.T @ anchors[:, : len(similar)].float() > 0)
 
-        chosen = (phrases.own | phrases.outside).to(device, non_blocking=True)
+        chosen = to_device(phrases.own | phrases.outside, device)
         labels = torch.full_like(positive, NEGATIVE, dtype=torch.int8)
         labels.masked_fill_(ignored, IGNORED).masked_fill_(positive, POSITIVE)
         return labels.masked_fill_(~(chosen[:, :, None] & regions.valid[:, None]), IGNORED)

@@ -27,6 +27,7 @@ class CharCNN(TextEncoder):
         channels: of the six convolutions.
         out_channels: of the linear layer.
         init_std: draw weights from this normal, as the authors do. None is Kaiming's rule.
+        init_cfg: as in mmdet.
     """
 
     def __init__(
@@ -35,8 +36,9 @@ class CharCNN(TextEncoder):
         channels: Sequence[int] = (256, 256, 256, 256, 512, 512),
         out_channels: int = 2048,
         init_std: float | None = None,
+        init_cfg: dict | list[dict] | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(init_cfg)
         if length % 8 or len(channels) != len(_KERNELS):
             raise InputError("CharCNN needs six channel counts and a length divisible by 8.")
         self.length, self.out_channels = length, out_channels

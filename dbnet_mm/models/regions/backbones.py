@@ -1,4 +1,4 @@
-"""Fast R-CNN style backbones: a trunk for the whole image, and a top for each pooled region."""
+"""Fast R-CNN style backbones, and tops that turn a pooled region into a feature."""
 
 from collections.abc import Sequence
 
@@ -8,46 +8,83 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from dbnet_mm.models.interfaces import Component
+from dbnet_mm.models.regions.levels import Level
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.weights import load_weights, pretrained_weights
 
 _IN_MODEL_FOLDER = "region_pathway.backbone."
 
 
-class Backbone(Component):
-    """Subclasses set the sizes, and provide ``trunk`` and ``top``."""
+@MODELS.register_module()
+class LinearTop(Component):
+    """Linear layers with ReLU over a flattened region, as in mmdet's ``Shared2FCBBoxHead``.
 
-    stride: int
-    trunk_channels: int
-    out_channels: int
-    pool_size: int
+    Args:
+        in_features: values in a pooled region; the pathway supplies it.
+        channels: of each layer.
+        init_cfg: as in mmdet.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        channels: Sequence[int] = (1024, 1024),
+        init_cfg: dict | list[dict] | None = None,
+    ) -> None:
+        super().__init__(init_cfg)
+        self.out_channels = channels[-1]
+        self.layers = nn.ModuleList(map(nn.Linear, (in_features, *channels), channels))
+
+    def forward(self, pooled: Tensor) -> Tensor:
+        x = pooled.flatten(1)
+        for layer in self.layers:
+            x = layer(x).relu_()
+        return x
+
+
+class BackboneWithTop(Component):
+    """A classification network cut in two, so that both halves start from its weights.
+
+    The first half sees the whole image. The second, its top, sees each pooled region.
+    """
+
+    level: Level  # of the one map that it gives
+    pool_size: int  # the side of a pooled region, unless the RoI extractor sets another
+    out_channels: int  # of the top
     pretrained: str | None
 
-    def trunk(self, pixels: Tensor) -> Tensor:
-        """(B, 3, H, W) to (B, trunk_channels, H / stride, W / stride)."""
+    def forward(self, pixels: Tensor) -> tuple[Tensor]:
+        """From (B, 3, H, W) to a tuple of feature maps, as in mmdet."""
         raise NotImplementedError
 
+    def require_pool_size(self, shape: tuple[int, int]) -> None:
+        """Refuse a size of pooled regions that the top cannot take."""
+
     def top(self, pooled: Tensor) -> Tensor:
-        """(N, trunk_channels, pool_size, pool_size) to (N, out_channels)."""
+        """From pooled regions (K, C, S, S) to (K, out_channels)."""
         raise NotImplementedError
 
     def _own_names(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Rename another library's weights."""
         return weights
 
     def init_weights(self) -> None:
-        if self.pretrained is None:
-            return
-        weights = pretrained_weights(self.pretrained)
+        if self.pretrained is not None:
+            self._load_pretrained(self.pretrained)
+        super().init_weights()
+
+    def _load_pretrained(self, name: str) -> None:
+        weights = pretrained_weights(name)
         weights = self._own_names({k.removeprefix(_IN_MODEL_FOLDER): v for k, v in weights.items()})
         # Classifiers and the rest of a model folder are not needed; old files have no counters.
         own = self.state_dict()
         counters = {k: v for k, v in own.items() if k.endswith("num_batches_tracked")}
         usable = {k: v for k, v in weights.items() if k in own or k.startswith("layer")}
-        load_weights(self, counters | usable, self.pretrained)
+        load_weights(self, counters | usable, name)
 
 
 @MODELS.register_module()
-class VGGBackbone(Backbone):
+class VGGBackbone(BackboneWithTop):
     """VGG-16 up to conv5_3, with fc6 and fc7 on top. Other sizes give a smaller network.
 
     ``pretrained`` is a Hugging Face name, a timm or torchvision file, or a model folder.
@@ -66,9 +103,10 @@ class VGGBackbone(Backbone):
         pool_size: int = 7,
         dropout: float = 0.3,
         pretrained: str | None = None,
+        init_cfg: dict | list[dict] | None = None,
     ) -> None:
-        super().__init__()
-        self.stride, self.trunk_channels = 2 ** (len(channels) - 1), channels[-1]
+        super().__init__(init_cfg)
+        self.level = Level(channels[-1], stride=2 ** (len(channels) - 1))
         self.out_channels, self.pool_size, self.pretrained = out_channels, pool_size, pretrained
         layers: list[nn.Module] = []
         previous = 3
@@ -83,11 +121,17 @@ class VGGBackbone(Backbone):
         self.fc7 = nn.Linear(out_channels, out_channels)
 
     def init_weights(self) -> None:
-        if self.pretrained is not None:
-            return super().init_weights()
-        for layer in self.modules():
-            if isinstance(layer, nn.Conv2d | nn.Linear):
-                nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+        if self.pretrained is None:
+            for layer in self.modules():
+                if isinstance(layer, nn.Conv2d | nn.Linear):
+                    nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+        super().init_weights()
+
+    def require_pool_size(self, shape: tuple[int, int]) -> None:
+        if shape != (self.pool_size, self.pool_size):
+            raise InputError(
+                f"VGGBackbone has pool_size={self.pool_size}, but the RoI extractor gives {shape}."
+            )
 
     def _own_names(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         renamed = {}
@@ -98,15 +142,15 @@ class VGGBackbone(Backbone):
             renamed[name] = value.flatten(1) if is_linear else value
         return renamed
 
-    def trunk(self, pixels: Tensor) -> Tensor:
-        return self.features(pixels)
+    def forward(self, pixels: Tensor) -> tuple[Tensor]:
+        return (self.features(pixels),)
 
     def top(self, pooled: Tensor) -> Tensor:
         return self.fc7(self.dropout(self.fc6(pooled.flatten(1)).relu_())).relu_()
 
 
 @MODELS.register_module()
-class ResNetBackbone(Backbone):
+class ResNetBackbone(BackboneWithTop):
     """torchvision's ResNet up to stage 4, with stage 5 and an average on top.
 
     Args:
@@ -116,9 +160,8 @@ class ResNetBackbone(Backbone):
             a stem pool padded at the end only, and an epsilon of 1e-6.
         norm_eval: keep batch statistics fixed, so that an image does not depend on its batch.
         pretrained: a Hugging Face name, a timm or torchvision file, or a model folder.
+        init_cfg: as in mmdet.
     """
-
-    stride = 16
 
     def __init__(
         self,
@@ -127,16 +170,17 @@ class ResNetBackbone(Backbone):
         caffe: bool = False,
         norm_eval: bool = True,
         pretrained: str | None = None,
+        init_cfg: dict | list[dict] | None = None,
     ) -> None:
         from torchvision.models import get_model
 
-        super().__init__()
+        super().__init__(init_cfg)
         if depth not in (18, 34, 50, 101, 152):
             raise InputError(f"There is no ResNet of depth {depth}.")
         self.pool_size, self.norm_eval, self.pretrained = pool_size, norm_eval, pretrained
         net = get_model(f"resnet{depth}", num_classes=1)
         self.out_channels = net.fc.in_features
-        self.trunk_channels = self.out_channels // 2
+        self.level = Level(self.out_channels // 2, stride=16)
         self.conv1, self.bn1, self.maxpool = net.conv1, net.bn1, net.maxpool
         self.layer1, self.layer2 = net.layer1, net.layer2
         self.layer3, self.layer4 = net.layer3, net.layer4
@@ -157,8 +201,8 @@ class ResNetBackbone(Backbone):
         return self
 
     @torch.no_grad()
-    def fold_norms(self) -> None:
-        """Merge each batch norm into the convolution before it, for inference."""
+    def prepare_for_inference(self) -> None:
+        """Merge each batch norm into the convolution before it."""
         for parent in list(self.modules()):
             children = list(parent.named_children())
             for (conv_name, conv), (name, norm) in zip(children, children[1:], strict=False):
@@ -166,9 +210,9 @@ class ResNetBackbone(Backbone):
                     setattr(parent, conv_name, fuse_conv_bn_eval(conv, norm))
                     setattr(parent, name, nn.Identity())
 
-    def trunk(self, pixels: Tensor) -> Tensor:
+    def forward(self, pixels: Tensor) -> tuple[Tensor]:
         stem = self.maxpool(self.bn1(self.conv1(pixels)).relu_())
-        return self.layer3(self.layer2(self.layer1(stem)))
+        return (self.layer3(self.layer2(self.layer1(stem))),)
 
     def top(self, pooled: Tensor) -> Tensor:
         return self.layer4(pooled).mean((2, 3))

@@ -1,21 +1,24 @@
-"""The paper's region pathway: a shared trunk, RoI pooling and a per-region top."""
+"""The paper's region pathway: one pass over the image, RoI pooling, and a top for each region."""
+
+from typing import Any
 
 import torch
 from mmdet.registry import MODELS
+from mmengine.model import BaseModule
 from torch import Tensor
 from torch.nn import functional as F
 
 from dbnet_mm.models.building import build
 from dbnet_mm.models.interfaces import RegionPathway
 from dbnet_mm.models.objective.sampler import RegionTextSampler
-from dbnet_mm.models.regions.backbones import Backbone
+from dbnet_mm.models.regions.backbones import BackboneWithTop
 from dbnet_mm.models.regions.extras import BoxRefiner, ContextFusion
+from dbnet_mm.models.regions.levels import Level, as_maps, measure_levels, pooled_levels
+from dbnet_mm.models.regions.roi_extractors import RoIPoolExtractor, pool_boxes
 from dbnet_mm.models.structures import ImageBatch, Regions
 from dbnet_mm.ops.boxes import Boxes, clip_boxes, take
-from dbnet_mm.ops.roi import align_regions, max_pool_regions
 from dbnet_mm.utils.errors import InputError
 
-_POOLINGS = {"max": max_pool_regions, "align": align_regions}
 _POOLED_ELEMENTS = 1 << 27  # at a time in inference, which bounds its memory
 _NEEDS_BOXES = (
     "This model has no proposal network, so it needs boxes: give --proposals to train and test, "
@@ -23,102 +26,165 @@ _NEEDS_BOXES = (
 )
 
 
+def _build_extractor(config: dict, levels: list[Level], size: int) -> tuple[Any, int]:
+    """The RoI extractor over ``levels``, and the side of what it pools: ``size``, unless set."""
+    channels = levels[0].channels
+    if config.get("out_channels", channels) != channels:
+        raise InputError(f"roi_extractor.out_channels must be {channels}, as in the feature maps.")
+    defaults = {"out_channels": channels, "featmap_strides": [level.stride for level in levels]}
+    if "roi_layer" not in config:
+        return build(config, output_size=size, **defaults), config.get("output_size", size)
+
+    layer = {"output_size": size, **config["roi_layer"]}
+    if layer["type"] == "RoIAlign" and layer.get("pool_mode", "avg") == "avg":
+        layer.setdefault("use_torchvision", True)  # mmcv-lite has no kernel of its own
+    return build({**config, "roi_layer": layer}, **defaults), layer["output_size"]
+
+
 @MODELS.register_module()
 class ConvRegionPathway(RegionPathway):
-    """Region features from a convolutional backbone.
+    """Region features from a backbone of ours or of mmdet's.
+
+    Each part is given as a config. Channel counts and strides that follow from the earlier parts
+    may be left out.
 
     Args:
-        backbone: config of a ``VGGBackbone`` or a ``ResNetBackbone``.
-        rpn: config of a ``RegionProposalNetwork``. Without one, boxes must be given.
-        pooling: 'max' is the paper's RoI pooling; 'align' is RoIAlign.
+        backbone: ``VGGBackbone``, ``ResNetBackbone``, or any mmdet backbone.
+        neck: such as mmdet's ``FPN``.
+        rpn: a ``RegionProposalNetwork``. Without one, boxes must be given.
+        roi_extractor: ``RoIPoolExtractor``, which is the paper's and the default,
+            ``RoIAlignExtractor``, or mmdet's ``SingleRoIExtractor``.
+        top: turns a pooled region into its feature. By default our backbones use their own last
+            layers, and any other backbone, or one with a neck, gets a ``LinearTop``.
         context: mix each box's position and the whole image into its feature.
         refine: regress the RPN's boxes once more from their features.
+        init_cfg: as in mmdet. The parts may have their own.
     """
 
     def __init__(
         self,
         backbone: dict,
+        neck: dict | None = None,
         rpn: dict | None = None,
-        pooling: str = "max",
+        roi_extractor: dict | None = None,
+        top: dict | None = None,
         context: bool = False,
         refine: bool = False,
+        init_cfg: dict | list[dict] | None = None,
     ) -> None:
-        super().__init__()
-        if pooling not in _POOLINGS:
-            raise InputError(f"pooling must be 'max' or 'align', not {pooling!r}.")
-        self.backbone: Backbone = build(backbone)
-        self.out_channels = self.backbone.out_channels
-        self.pool = _POOLINGS[pooling]
-        trunk = {"in_channels": self.backbone.trunk_channels, "stride": self.backbone.stride}
-        self.rpn = build(rpn, **trunk) if rpn else None
+        super().__init__(init_cfg)
+        self.backbone = build(backbone)
+        self.neck = build(neck) if neck else None
+        is_plain = isinstance(self.backbone, BackboneWithTop) and self.neck is None
+        if is_plain:
+            self.levels = [self.backbone.level]
+        else:
+            self.levels = measure_levels([self.backbone, self.neck] if neck else [self.backbone])
+
+        roi_extractor = roi_extractor or {"type": RoIPoolExtractor.__name__}
+        self._pooled = pooled_levels(self.levels, roi_extractor.get("featmap_strides"))
+        pooled = [self.levels[i] for i in self._pooled]
+        channels = pooled[0].channels
+        self._coarsest_stride = max(level.stride for level in pooled)
+
+        # The RPN shares its layers between maps, so it reads those of one width.
+        self._searched = [i for i, level in enumerate(self.levels) if level.channels == channels]
+        strides = [self.levels[i].stride for i in self._searched]
+        self.rpn = build(rpn, in_channels=channels, strides=strides) if rpn else None
+
+        usual_size = self.backbone.pool_size if is_plain else 7
+        self.roi_extractor, size = _build_extractor(roi_extractor, pooled, usual_size)
+        height, width = (size, size) if isinstance(size, int) else size
+        self._pooled_elements = channels * height * width
+        if is_plain and top is None:
+            self.backbone.require_pool_size((height, width))
+            self.top = None
+        else:
+            self.top = build(top or {"type": "LinearTop"}, in_features=self._pooled_elements)
+        self.out_channels = (self.backbone if self.top is None else self.top).out_channels
+
         self.context = ContextFusion(self.out_channels) if context else None
         self.refiner = BoxRefiner(self.out_channels) if refine else None
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
+    @property
+    def needs_boxes(self) -> bool:
+        return self.rpn is None
+
     def init_weights(self) -> None:
-        self.backbone.init_weights()
+        """Every part sets its own weights, as in mmdet."""
+        BaseModule.init_weights(self)
 
-    def _training_trunk(self, images: ImageBatch) -> Tensor:
+    def feature_maps(self, pixels: Tensor) -> list[Tensor]:
+        """From (B, 3, H, W) to one map for each of ``levels``."""
+        maps = self.backbone(pixels)
+        return as_maps(maps if self.neck is None else self.neck(maps))
+
+    def _training_maps(self, images: ImageBatch) -> list[Tensor]:
         """A portrait beside a landscape is a third padding, which a CPU is faster without."""
-        pixels, stride = images.pixels, self.backbone.stride
-        if not pixels.is_cpu or (images.sizes == images.sizes[0]).all():
-            return self.backbone.trunk(pixels)
-        height, width = (-(-side // stride) for side in pixels.shape[2:])
-        maps = []
-        for image, (w, h) in zip(
-            pixels.split(1), (images.sizes / stride).ceil().int().tolist(), strict=True
-        ):
-            own = image[..., : h * stride, : w * stride].contiguous(
-                memory_format=torch.channels_last
-            )
-            maps.append(F.pad(self.backbone.trunk(own), (0, width - w, 0, height - h)))
-        return torch.cat(maps)
+        if not images.pixels.is_cpu or (images.sizes == images.sizes[0]).all():
+            return self.feature_maps(images.pixels)
+        step = self._coarsest_stride
+        own_sizes = ((images.sizes / step).ceil() * step).int().tolist()
+        per_image = []
+        for image, (width, height) in zip(images.pixels.split(1), own_sizes, strict=True):
+            own = image[..., :height, :width].contiguous(memory_format=torch.channels_last)
+            per_image.append(self.feature_maps(own))
+        return [_pad_and_join(level) for level in zip(*per_image, strict=True)]
 
-    def _features(self, feature_map: Tensor, boxes: Tensor) -> Tensor:
-        size, stride = self.backbone.pool_size, self.backbone.stride
-        step = max(_POOLED_ELEMENTS // (len(boxes) * self.backbone.trunk_channels * size**2), 1)
-        whole = self.training or torch.onnx.is_in_onnx_export()
-        features = [
-            self.backbone.top(self.pool(feature_map, part, size, stride))
-            for part in ([boxes] if whole else boxes.split(step, 1))
-        ]
+    def _features(self, maps: list[Tensor], boxes: Tensor) -> Tensor:
+        """From boxes (B, R, 4) to (B, R, D)."""
+        top = self.backbone.top if self.top is None else self.top
+        maps = [maps[i] for i in self._pooled]
+        if self.training or torch.onnx.is_in_onnx_export():
+            parts = [boxes]
+        else:
+            step = max(_POOLED_ELEMENTS // (len(boxes) * self._pooled_elements), 1)
+            parts = list(boxes.split(step, 1))
+        features = [top(pool_boxes(self.roi_extractor, maps, part)) for part in parts]
         return torch.cat([f.reshape(len(boxes), -1, self.out_channels) for f in features], 1)
 
-    def _describe(self, feature_map: Tensor, sizes: Tensor, boxes: Boxes) -> Regions:
+    def _describe(self, maps: list[Tensor], sizes: Tensor, boxes: Boxes) -> Regions:
         inside = clip_boxes(boxes.xyxy, sizes)
         if self.context is None:
-            return Regions(boxes.xyxy, self._features(feature_map, inside), boxes.valid)
-        image = torch.cat([torch.zeros_like(sizes), sizes], 1)[:, None]
-        features = self._features(feature_map, torch.cat([image, inside], 1))
+            return Regions(boxes.xyxy, self._features(maps, inside), boxes.valid)
+        whole_image = torch.cat([torch.zeros_like(sizes), sizes], 1)[:, None]
+        features = self._features(maps, torch.cat([whole_image, inside], 1))
         features = self.context(features[:, 1:], features[:, :1], inside, sizes)
         return Regions(boxes.xyxy, features, boxes.valid)
 
     def forward(self, images: ImageBatch, boxes: Boxes | None = None) -> Regions:
-        feature_map = self.backbone.trunk(images.pixels)
         if boxes is not None:
-            return self._describe(feature_map, images.sizes, boxes)
+            return self._describe(self.feature_maps(images.pixels), images.sizes, boxes)
         if self.rpn is None:
             raise InputError(_NEEDS_BOXES)
-        proposals = self.rpn.propose(self.rpn(feature_map, images.sizes), images.sizes)
-        regions = self._describe(feature_map, images.sizes, proposals)
+        maps = self.feature_maps(images.pixels)
+        outputs = self.rpn([maps[i] for i in self._searched], images.sizes)
+        regions = self._describe(maps, images.sizes, self.rpn.propose(outputs, images.sizes))
         if self.refiner is not None:
-            regions = regions._replace(boxes=self.refiner(regions, images.sizes))
+            regions = regions._replace(boxes=self.refiner(regions))
         return regions
 
     def training_regions(
         self, images: ImageBatch, proposals: Boxes | None, truths: Boxes, sampler: RegionTextSampler
     ) -> tuple[Regions, dict[str, Tensor]]:
-        feature_map = self._training_trunk(images)
+        maps = self._training_maps(images)
         losses = {}
         if self.rpn is not None:
-            outputs = self.rpn(feature_map, images.sizes)
+            outputs = self.rpn([maps[i] for i in self._searched], images.sizes)
             losses = self.rpn.losses(outputs, truths)
             proposals = proposals or self.rpn.propose(outputs, images.sizes)
         if proposals is None:
             raise InputError(_NEEDS_BOXES)
         index, valid = sampler.sample_regions(proposals.valid, truths.valid)
         boxes = take(torch.cat([proposals.xyxy, truths.xyxy], 1), index)
-        regions = self._describe(feature_map, images.sizes, Boxes(boxes, valid))
+        regions = self._describe(maps, images.sizes, Boxes(boxes, valid))
         if self.refiner is not None:
             losses["loss_refine"] = self.refiner.loss(regions, truths)
         return regions, losses
+
+
+def _pad_and_join(maps: tuple[Tensor, ...]) -> Tensor:
+    """From B maps (1, C, h, w) of different sizes to one (B, C, H, W)."""
+    height, width = max(m.shape[2] for m in maps), max(m.shape[3] for m in maps)
+    return torch.cat([F.pad(m, (0, width - m.shape[3], 0, height - m.shape[2])) for m in maps])

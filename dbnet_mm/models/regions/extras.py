@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from dbnet_mm.models.regions.rpn import box_deltas
 from dbnet_mm.models.structures import Regions
-from dbnet_mm.ops.boxes import Boxes, clip_boxes, pairwise_iou, take
-from dbnet_mm.ops.reduce import masked_mean
+from dbnet_mm.ops.boxes import Boxes, pairwise_iou, take
+from dbnet_mm.ops.tensors import masked_mean
 
 _REFINE_IOU = 0.5
 
@@ -42,12 +42,14 @@ class BoxRefiner(nn.Module):
         self.regression = nn.Linear(channels, 4, bias=False)
         nn.init.zeros_(self.regression.weight)
 
-    def forward(self, regions: Regions, sizes: Tensor) -> Tensor:
+    def forward(self, regions: Regions) -> Tensor:
+        """The moved boxes (B, R, 4)."""
         deltas = self.regression(regions.features).float()
         boxes = self.coder.decode(regions.boxes.flatten(0, 1), deltas.flatten(0, 1))
-        return clip_boxes(boxes.reshape(regions.boxes.shape), sizes)
+        return boxes.reshape(regions.boxes.shape)
 
     def loss(self, regions: Regions, truths: Boxes) -> Tensor:
+        """The mean L1 error of the offsets, over the regions that are near an annotated box."""
         overlaps = pairwise_iou(truths.xyxy, regions.boxes) * truths.valid[..., None]
         best, nearest = overlaps.max(1)
         near = (best >= _REFINE_IOU) & regions.valid

@@ -1,4 +1,7 @@
-"""A region proposal network that works on a whole batch at once."""
+"""A region proposal network that works on a whole batch at once.
+
+Shapes are named as in ``dbnet_mm.ops``, and A counts the anchors of all feature maps.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,8 +12,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import nms
 
+from dbnet_mm.models.interfaces import Component
 from dbnet_mm.ops.boxes import Boxes, clip_boxes, pad_boxes, pairwise_iou, take
-from dbnet_mm.ops.reduce import masked_mean
+from dbnet_mm.ops.tensors import masked_mean
 
 _POSITIVE_IOU, _NEGATIVE_IOU = 0.7, 0.3
 _MIN_SIDE = 1.0
@@ -30,23 +34,52 @@ def box_deltas(coder: object, boxes: Tensor, targets: Tensor, mask: Tensor) -> T
     return coder.encode(boxes, targets)  # type: ignore[attr-defined]
 
 
+def _sizes_per_map(sizes: Sequence[int], maps: int) -> list[Sequence[int]]:
+    share, left_over = divmod(len(sizes), maps)
+    if left_over:
+        return [sizes] * maps
+    return [sizes[i * share : (i + 1) * share] for i in range(maps)]
+
+
+@torch.no_grad()
+def label_anchors(anchors: Tensor, inside: Tensor, truths: Boxes) -> tuple[Tensor, Tensor, Tensor]:
+    """Faster R-CNN's rule, for anchors (A, 4) of which ``inside`` (B, A) are on the image.
+
+    An anchor is positive from IoU 0.7 up, or if it is an annotated box's best; negative below 0.3;
+    and otherwise ignored.
+
+    Returns:
+        The masks of positives and of negatives (B, A), and each anchor's nearest box (B, A, 4).
+    """
+    overlaps = pairwise_iou(truths.xyxy, anchors[None])  # (B, G, A)
+    overlaps *= truths.valid[:, :, None] & inside[:, None]
+    best, nearest = overlaps.max(1)
+    is_best_for_a_truth = (overlaps >= overlaps.amax(2, keepdim=True).clamp(min=1e-6)).any(1)
+    positive = (best >= _POSITIVE_IOU) | is_best_for_a_truth
+    negative = (best < _NEGATIVE_IOU) & inside & ~positive
+    return positive, negative, take(truths.xyxy, nearest)
+
+
 @MODELS.register_module()
-class RegionProposalNetwork(nn.Module):
-    """Faster R-CNN's RPN on one feature map.
+class RegionProposalNetwork(Component):
+    """Faster R-CNN's RPN, on one feature map or on a pyramid whose maps share its layers.
 
     Args:
-        in_channels, stride: of the feature map; the pathway supplies them.
+        in_channels, strides: of the feature maps; the pathway supplies them.
         channels: of the hidden layer.
-        sizes, ratios: of the anchors, with sizes in resized pixels.
+        sizes: of the anchors, in resized pixels, smallest first. They are dealt out evenly to the
+            maps, finest first. If that is not possible, every map gets them all.
+        ratios: of the anchors' heights to their widths.
         candidates: boxes that enter NMS.
         nms_iou: its threshold.
         train_proposals, test_proposals: boxes kept after it.
+        init_cfg: as in mmdet.
     """
 
     def __init__(
         self,
         in_channels: int,
-        stride: int,
+        strides: Sequence[int],
         channels: int = 512,
         sizes: Sequence[int] = (32, 64, 128, 256, 512),
         ratios: Sequence[float] = (0.5, 1.0, 2.0),
@@ -54,28 +87,42 @@ class RegionProposalNetwork(nn.Module):
         nms_iou: float = 0.7,
         train_proposals: int = 1000,
         test_proposals: int = 500,
+        init_cfg: dict | list[dict] | None = None,
     ) -> None:
-        super().__init__()
-        self.stride, self.candidates, self.nms_iou = stride, candidates, nms_iou
+        super().__init__(init_cfg)
+        self.strides, self.candidates, self.nms_iou = strides, candidates, nms_iou
         self.train_proposals, self.test_proposals = train_proposals, test_proposals
-        anchors = {"strides": [stride], "ratios": ratios, "scales": [s / stride for s in sizes]}
-        self.anchors = TASK_UTILS.build({"type": "AnchorGenerator", "center_offset": 0.5} | anchors)
+        shared = {"type": "AnchorGenerator", "center_offset": 0.5, "ratios": ratios}
+        self.anchor_generators = [
+            TASK_UTILS.build(shared | {"strides": [stride], "scales": [s / stride for s in own]})
+            for stride, own in zip(strides, _sizes_per_map(sizes, len(strides)), strict=True)
+        ]
         self.coder = TASK_UTILS.build({"type": "DeltaXYWHBBoxCoder"})
+        per_cell = self.anchor_generators[0].num_base_priors[0]
         self.conv = nn.Conv2d(in_channels, channels, 3, padding=1)
-        self.objectness = nn.Conv2d(channels, len(sizes) * len(ratios), 1)
-        self.regression = nn.Conv2d(channels, len(sizes) * len(ratios) * 4, 1)
+        self.objectness = nn.Conv2d(channels, per_cell, 1)
+        self.regression = nn.Conv2d(channels, per_cell * 4, 1)
         for layer in (self.conv, self.objectness, self.regression):
             nn.init.normal_(layer.weight, std=0.01 if layer is self.conv else 0.001)
             nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
 
-    def forward(self, features: Tensor, sizes: Tensor) -> AnchorOutputs:
+    def _on_one_map(self, features: Tensor, level: int, sizes: Tensor) -> AnchorOutputs:
         hidden = self.conv(features).relu_()
         logits = self.objectness(hidden).permute(0, 2, 3, 1).flatten(1).float()
         deltas = self.regression(hidden).permute(0, 2, 3, 1).reshape(*logits.shape, 4).float()
-        anchors = self.anchors.single_level_grid_priors(features.shape[2:], 0, device=logits.device)
-        cell_corners = (anchors[:, :2] + anchors[:, 2:] - self.stride) / 2
+        generator = self.anchor_generators[level]
+        anchors = generator.single_level_grid_priors(features.shape[2:], 0, device=logits.device)
+        cell_corners = (anchors[:, :2] + anchors[:, 2:] - self.strides[level]) / 2
         inside = (cell_corners < sizes[:, None] - 0.5).all(-1)
         return AnchorOutputs(anchors, logits, deltas, inside)
+
+    def forward(self, maps: Sequence[Tensor], sizes: Tensor) -> AnchorOutputs:
+        """From a map (B, C, H, W) for each stride, and the images' widths and heights (B, 2)."""
+        per_map = [self._on_one_map(features, level, sizes) for level, features in enumerate(maps)]
+        anchors, logits, deltas, inside = zip(*per_map, strict=True)
+        return AnchorOutputs(
+            torch.cat(anchors), torch.cat(logits, 1), torch.cat(deltas, 1), torch.cat(inside, 1)
+        )
 
     @torch.no_grad()
     def propose(self, outputs: AnchorOutputs, sizes: Tensor) -> Boxes:
@@ -98,15 +145,8 @@ class RegionProposalNetwork(nn.Module):
 
     def losses(self, outputs: AnchorOutputs, truths: Boxes) -> dict[str, Tensor]:
         """Positive and negative anchors weigh half each, which is what sampling them aims at."""
-        with torch.no_grad():
-            overlaps = pairwise_iou(truths.xyxy, outputs.anchors[None])
-            overlaps *= truths.valid[:, :, None] & outputs.inside[:, None]
-            best, nearest = overlaps.max(1)
-            best_for_a_truth = (overlaps >= overlaps.amax(2, keepdim=True).clamp(min=1e-6)).any(1)
-            positive = (best >= _POSITIVE_IOU) | best_for_a_truth
-            negative = (best < _NEGATIVE_IOU) & outputs.inside & ~positive
-            anchors = outputs.anchors.expand_as(outputs.deltas)
-            targets = box_deltas(self.coder, anchors, take(truths.xyxy, nearest), positive)
+        positive, negative, nearest = label_anchors(outputs.anchors, outputs.inside, truths)
+        targets = box_deltas(self.coder, outputs.anchors.expand_as(nearest), nearest, positive)
         entropy = F.binary_cross_entropy_with_logits(
             outputs.logits, positive.float(), reduction="none"
         )

@@ -6,20 +6,16 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
+from dbnet_mm.models.runtime import onednn
+
 PRECISIONS = ("auto", "bf16", "fp32")
-
-
-def is_fast_cpu(device: torch.device) -> bool:
-    """Whether oneDNN can use bfloat16 instructions on it."""
-    has_instructions = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    return has_instructions and torch.backends.mkldnn.is_available()
 
 
 @cache
 def gains_from_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return is_fast_cpu(device)
+    return onednn.has_bfloat16_instructions(device)
 
 
 def uses_bfloat16(precision: str, device: torch.device) -> bool:
@@ -33,36 +29,41 @@ def autocast(precision: str, device: torch.device) -> AbstractContextManager:
 
 
 def full_precision(device: torch.device) -> AbstractContextManager:
+    """Within it, operations keep their inputs' dtype."""
     return torch.autocast(device.type, enabled=False)
 
 
-class _PackedLinear(nn.Module):
-    """Keeps its weight in oneDNN's layout. ``nn.Linear`` rearranges it on every CPU call."""
+def dot_products(weights: Tensor, features: Tensor) -> Tensor:
+    """Each of (T, D) with each of (B, R, D), giving (B, T, R).
 
-    def __init__(self, layer: nn.Linear) -> None:
-        super().__init__()
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.bfloat16(), 512)
-        self.bias = None if layer.bias is None else layer.bias.bfloat16()
+    The result is float32 whatever the inputs are: bfloat16 could not tell close scores apart.
+    """
+    with full_precision(features.device):
+        is_bfloat16 = weights.dtype == features.dtype == torch.bfloat16
+        is_inference = not torch.is_grad_enabled()
+        if is_bfloat16 and is_inference and onednn.has_bfloat16_instructions(features.device):
+            return onednn.product_in_two_passes(weights.expand(len(features), -1, -1), features.mT)
+        return weights.float() @ features.float().mT
 
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(
-            x.bfloat16(), self.weight, self.bias, "none", [], ""
-        )
 
-
-def store_in_bfloat16(module: nn.Module, pack: bool = False) -> None:
-    """Round the weights that autocast would round on every call.
+def store_in_precision(module: nn.Module, precision: str, device: torch.device) -> None:
+    """Round, once, the weights that autocast would round on every call.
 
     The model can then no longer train, move or be saved. A module's ``float32_parts`` names the
     children that it runs outside autocast; ``packed_parts`` those whose linear layers are only
     ever called, and so may be replaced.
     """
+    if uses_bfloat16(precision, device):
+        _store_in_bfloat16(module, pack=False)
+
+
+def _store_in_bfloat16(module: nn.Module, pack: bool) -> None:
     for name, child in module.named_children():
         if name in getattr(module, "float32_parts", ()):
             continue
         if not isinstance(child, nn.Linear | nn.Conv2d):
-            store_in_bfloat16(child, pack or name in getattr(module, "packed_parts", ()))
-        elif pack and isinstance(child, nn.Linear) and is_fast_cpu(child.weight.device):
-            setattr(module, name, _PackedLinear(child))
+            _store_in_bfloat16(child, pack or name in getattr(module, "packed_parts", ()))
+        elif pack and isinstance(child, nn.Linear) and onednn.can_pack(child):
+            setattr(module, name, onednn.PackedLinear(child))
         else:
             child.bfloat16()

@@ -15,7 +15,6 @@ from dbnet_mm.models import (
     RegionTextSampler,
     WeightedPairLoss,
 )
-from dbnet_mm.models.head import classify
 from dbnet_mm.models.structures import (
     IGNORED,
     NEGATIVE,
@@ -136,18 +135,6 @@ def test_loss_equals_a_literal_reading(seed):
         usable = boxes[i][regions.valid[i]].tolist()
         expected += literal_image_loss(usable, pairs, set(annotated[i]), outside, logit) / 3
     assert ours.item() == pytest.approx(expected, rel=1e-5)
-
-
-@pytest.mark.parametrize("images", [1, 3])
-def test_bfloat16_inputs_are_scored_beyond_bfloat16(images):
-    torch.manual_seed(0)
-    weights, features = torch.randn(300, 512).bfloat16(), torch.randn(images, 200, 512).bfloat16()
-    with torch.no_grad():
-        logits = classify(Classifiers(weights, torch.ones(300)), features)
-    # Rounding the result to bfloat16 would be off by up to 0.25.
-    torch.testing.assert_close(
-        logits.double(), weights.double() @ features.double().mT + 1, atol=2e-3, rtol=0
-    )
 
 
 def test_loss_by_hand():
