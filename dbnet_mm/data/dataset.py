@@ -154,14 +154,20 @@ class VisualGenomePhraseDataset(Dataset):
             raise InputError(f"No training image can be read any more: {results['image_error']}")
         regions = self.table.regions_of(self.images[position])
         height, width = results["ori_shape"]
-        boxes = self.table.boxes[regions].clip(0, [width, height] * 2).astype(np.float32)
+        # A phrase that nobody looked for is no negative: it is ignored over the whole image.
+        unverified = self.table.unverified_phrases(self.images[position])
+        everywhere = np.tile([0, 0, width, height], (len(unverified), 1))
+        boxes = np.concatenate([self.table.boxes[regions], everywhere])
+        owners = np.concatenate([self.table.region_phrases[regions], unverified])
+        crowd = np.concatenate([self.table.region_crowd[regions], np.ones(len(unverified), bool)])
+        boxes = boxes.clip(0, [width, height] * 2).astype(np.float32)
         inside = (boxes[:, 2:] > boxes[:, :2]).all(1)
-        phrases, labels = np.unique(self.table.region_phrases[regions][inside], return_inverse=True)
+        phrases, labels = np.unique(owners[inside], return_inverse=True)
         return results | {
             "text": self.table.phrases.take(phrases),
             "gt_bboxes": boxes[inside],
             "gt_bboxes_labels": labels,
-            "gt_ignore_flags": self.table.region_crowd[regions][inside],
+            "gt_ignore_flags": crowd[inside],
         }
 
     def _test_sample(self, index: int) -> dict[str, Any]:

@@ -208,6 +208,21 @@ def test_broken_split_files(tmp_path, splits, message):
         open_table(write_genome(tmp_path, {1: []}, splits))
 
 
-def test_a_missing_dataset_says_what_goes_where(tmp_path):
+def test_a_missing_genome_says_what_goes_where(tmp_path):
     with pytest.raises(InputError, match=r"(?s)region_descriptions.json.*VG_100K.*https://"):
-        open_table(tmp_path / "nowhere")
+        open_table(tmp_path / "visual_genome")
+
+
+@pytest.mark.parametrize("name", ["nowhere", ".", "labelme.json", "tasks.json", "cvat.xml"])
+def test_an_unknown_layout_gets_the_list_of_formats(tmp_path, name):
+    write(tmp_path / "labelme.json", {"shapes": [], "imagePath": "a.jpg"})
+    write(tmp_path / "tasks.json", [{"id": 1, "data": {"image": "a.jpg"}}])
+    write(tmp_path / "cvat.xml", "<annotations><image/></annotations>")
+    with pytest.raises(InputError, match=r"(?s)COCO.*YOLO.*VOC.*ODVG") as error:
+        open_table(tmp_path / name)
+    assert "VG_100K" not in str(error.value)
+
+
+def test_the_digest_keeps_its_released_value(tmp_path):
+    table = open_table(write_genome(tmp_path, {1: [("a dog", 1, 2, 10, 20)], 7: []}))
+    assert table.info.digest == "a90d870a997eec151ef7f075324218cb"

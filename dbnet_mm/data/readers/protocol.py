@@ -46,7 +46,7 @@ def _parts(path: Path) -> dict[str, Path]:
     return {split: part for split, part in parts.items() if part.is_file()}
 
 
-def companions(path: Path) -> list[Path]:
+def companions(path: Path, finder: ImageFinder) -> list[Path]:
     extras = [path.with_name(name) for name in (_FREQUENCY_FILE, *QUERY_FILES.values())]
     return [file for file in (*_parts(path).values(), *extras) if file.is_file()]
 
@@ -64,8 +64,8 @@ def _read_queries(path: Path, phrases: dict[int, int]) -> dict[int, list[int]]:
 
 
 def read(path: Path, finder: ImageFinder) -> Annotations:
-    annotations = Annotations(path, "DBNet protocol", "region", trust_pixels=True)
-    parts = _parts(path)
+    annotations = Annotations(path, "DBNet protocol", "region", "size", trust_pixels=True)
+    parts, folders = _parts(path), finder.genome_folders(path)
     files = {split: read_json(part, _File) for split, part in parts.items()}
     texts = {id: text for file in files.values() for id, text in file.tid2p.items()}
     protocol = annotations.protocol = Protocol(sorted(texts))
@@ -76,7 +76,7 @@ def read(path: Path, finder: ImageFinder) -> Annotations:
         if split:
             protocol.splits[split] = list(file.im2rid)
         for image_id, region_ids in file.im2rid.items():
-            image = annotations.add_image(finder.by_id(image_id), None, None, image_id)
+            image = annotations.add_image(finder.by_id(image_id, folders), id=image_id)
             for region_id in _as_list(region_ids):
                 r = file.rid2r.get(region_id)
                 text = r and phrases.get(r.categ_id if r.phrase_id is None else r.phrase_id)

@@ -43,26 +43,29 @@ class _Image(_Named, gc=False):
     height: float | None = None
 
 
-def companions(path: Path) -> list[Path]:
-    """The files besides ``path`` that :func:`read` opens."""
+def companions(path: Path, finder: ImageFinder) -> list[Path]:
+    """The file with the images' sizes, if there is one."""
     twin = path.with_name(path.name.replace("region_descriptions", "image_data"))
     options = [twin, *sorted(path.parent.glob("image_data*.json"))]
     return [option for option in options if option != path and option.is_file()][:1]
 
 
 def read(path: Path, finder: ImageFinder) -> Annotations:
-    annotations = Annotations(path, "Visual Genome", "region", trust_pixels=True)
+    annotations = Annotations(path, "Visual Genome", "region", "size", trust_pixels=True)
     entries = read_json(path, list[_Entry])
     recorded = {
-        image.key: image for file in companions(path) for image in read_json(file, list[_Image])
+        image.key: image
+        for file in companions(path, finder)
+        for image in read_json(file, list[_Image])
     }
     if not entries:
         raise InputError(f"{path}: the list of images is empty.")
-    count = 0
+    folders, count = finder.genome_folders(path), 0
     for position in progress(range(len(entries)), "Reading regions"):
         entry, entries[position] = entries[position], None  # frees memory as it goes
         size = recorded.get(entry.key) or _Image(id=entry.key)
-        image = annotations.add_image(finder.by_id(entry.key), size.width, size.height, entry.key)
+        file = finder.by_id(entry.key, folders)
+        image = annotations.add_image(file, size.width, size.height, entry.key)
         for r in entry.regions or ():
             count += 1
             box = r.x, r.y, r.x + r.width, r.y + r.height

@@ -15,7 +15,7 @@ from dbnet_mm.data.tables.build import build_table
 from dbnet_mm.data.tables.table import PhraseTable
 from dbnet_mm.utils.files import PathLike, atomic_folder, cache_root, remove_drafts
 
-_VERSION = 2  # of the columns and of the rules that clean them
+_VERSION = 3  # of the columns and of the rules that clean them
 
 
 def _hash(value: object) -> str:
@@ -45,13 +45,14 @@ def _load_if_current(folder: Path, files: str) -> PhraseTable | None:
 
 
 def _open(source: Source, spelling: bool, seed: int, with_images: bool) -> PhraseTable:
-    settings = _VERSION, source.annotation_file, source.image_roots, source.split_file
+    settings = _VERSION, source.path, source.images, source.split_file
     slot = cache_root() / "tables" / _hash((settings, spelling, seed, with_images))
     slot.mkdir(parents=True, exist_ok=True)
     folder = slot / "table"
     with FileLock(slot / "lock"):
         # The change time catches an edit that keeps the size and the modification time.
-        files = _hash([_stamps(source.files), [file.stat().st_ctime_ns for file in source.files]])
+        paths = source.files()
+        files = _hash([_stamps(paths), [path.stat().st_ctime_ns for path in paths]])
         if table := _load_if_current(folder, files):
             return table
         remove_drafts(slot)

@@ -1,4 +1,8 @@
-"""Which phrases are asked of which test image, at levels 0, 1 and 2."""
+"""Which phrases are asked of which test image, at levels 0, 1 and 2.
+
+A query is a pair of a phrase and an image. While sets are built, a pair is one integer: the
+phrase's index times the number of images, plus the image's position among them.
+"""
 
 import hashlib
 from dataclasses import dataclass
@@ -7,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dbnet_mm.data.tables.columns import Ragged, offsets_of
+from dbnet_mm.data.tables.columns import Ragged
 from dbnet_mm.data.tables.table import PhraseTable
 from dbnet_mm.text.stuff import is_stuff
 from dbnet_mm.utils.errors import InputError
@@ -59,24 +63,42 @@ class QuerySets:
         )
 
 
-def _drawn_pairs(table: PhraseTable, own: np.ndarray, count: int, seed: int) -> list[np.ndarray]:
-    """The paper's rules. Pairs are coded as phrase * count + image, and ``own`` is sorted.
+def _positions_by_phrase(table: PhraseTable, pairs: np.ndarray, count: int) -> Ragged:
+    """For each of the table's phrases, the positions of the images that it is paired with."""
+    return Ragged.grouped(pairs // count, pairs % count, len(table.phrases))
+
+
+def _pairs_of(rows: Ragged, images: np.ndarray) -> np.ndarray:
+    """The pairs in a column that has a row of phrases for each of the table's images, or none."""
+    each = [rows[image] * len(images) + i for i, image in enumerate(images) if len(rows)]
+    return np.concatenate([np.zeros(0, np.int64), *each])
+
+
+def _drawn_pairs(
+    table: PhraseTable, images: np.ndarray, own: np.ndarray, seed: int
+) -> list[np.ndarray]:
+    """The pairs of levels 1 and 2, by the paper's rules. ``own`` is level 0, sorted.
 
     Level 1 adds as many negative images as a phrase has positive ones; level 2 five times as
     many and at least 20, among them those of level 1. Stuff phrases are in neither.
     """
-    rng = np.random.default_rng(seed)
-    phrases, lengths = np.unique(own // count, return_counts=True)
-    positives = Ragged(own % count, offsets_of(lengths))
+    rng, count = np.random.default_rng(seed), len(images)
+    positives = _positions_by_phrase(table, own, count)
+    verified = np.setdiff1d(_pairs_of(table.absent_phrases, images), own)
+    negatives = _positions_by_phrase(table, verified, count)
+    phrases = np.unique(own // count)
     level1, level2 = [own[:0]], [own[:0]]
     texts = table.phrases.take(phrases)
     for row, phrase in enumerate(progress(phrases.tolist(), "Drawing queries")):
         if is_stuff(texts[row]):
             continue
-        present = positives[row]
-        spare = count - len(present)
-        absent = rng.choice(spare, min(max(20, 5 * len(present)), spare), replace=False)
-        absent += np.searchsorted(present - np.arange(len(present)), absent, side="right")
+        present = positives[phrase]
+        spare = len(negatives[phrase]) if table.info.federated else count - len(present)
+        drawn = rng.choice(spare, min(max(20, 5 * len(present)), spare), replace=False)
+        if table.info.federated:
+            absent = negatives[phrase][drawn]
+        else:  # the n-th of the images that lack the phrase, without listing them all
+            absent = drawn + np.searchsorted(present - np.arange(len(present)), drawn, "right")
         pairs = phrase * count + np.concatenate([present, absent])
         level1.append(pairs[: 2 * len(present)])
         level2.append(pairs)
@@ -86,10 +108,7 @@ def _drawn_pairs(table: PhraseTable, own: np.ndarray, count: int, seed: int) -> 
 def _given_pairs(table: PhraseTable, images: np.ndarray, level: int) -> list[np.ndarray] | None:
     """The source's own query sets, if it has them for these images."""
     given = [table.level1_queries, table.level2_queries]
-    pairs = []
-    for rows in given[:level]:
-        each = [rows[image] * len(images) + i for i, image in enumerate(images) if len(rows)]
-        pairs.append(np.concatenate([np.zeros(0, np.int64), *each]))
+    pairs = [_pairs_of(rows, images) for rows in given[:level]]
     found = [len(level_pairs) > 0 for level_pairs in pairs]
     if any(found) and not all(found):
         raise InputError(
@@ -104,7 +123,8 @@ def _build(table: PhraseTable, images: np.ndarray, level: int, seed: int) -> dic
     regions, positions = table.object_rows(images)
     own = np.unique(table.region_phrases[regions].astype(np.int64) * count + positions)
     given = _given_pairs(table, images, level)
-    by_level = [own, *(given or (_drawn_pairs(table, own, count, seed) if level else []))[:level]]
+    higher = given or (_drawn_pairs(table, images, own, seed) if level else [])
+    by_level = [own, *higher[:level]]
     pairs = np.unique(np.concatenate(by_level))
     levels = np.zeros(len(pairs), np.uint8)
     for n, members in enumerate(by_level):

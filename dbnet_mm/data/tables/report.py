@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from dbnet_mm.utils.progress import printable
+
 _EXAMPLES = 5
 
 
@@ -14,11 +16,16 @@ class Report:
         if names:
             self.cases.setdefault(kind, []).extend(names)
 
+    def count(self, kind: str, number: int) -> None:
+        """For cases that are too ordinary to name one by one."""
+        if number:
+            self.facts.append(f"{kind}: {number:,}")
+
     def text(self, examples: int | None = None) -> str:
         lines = list(self.facts)
         for kind, names in self.cases.items():
             lines.append(f"{kind}: {len(names):,}")
-            lines += [f"    {name}" for name in names[:examples]]
+            lines += [f"    {name}" for name in map(printable, names[:examples])]
             if examples is not None and len(names) > examples:
                 lines.append(f"    and {len(names) - examples:,} more")
         return "\n".join(lines)

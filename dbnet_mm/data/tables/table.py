@@ -25,6 +25,7 @@ class TableInfo(msgspec.Struct, kw_only=True):
     fixed_phrase_ids: bool  # the ids came with the source, as in the authors' files
     has_split: bool  # the split came with the source, and was not drawn at random
     has_classes: bool  # the phrases are class names, not descriptions
+    federated: bool  # a phrase is absent only where absent_phrases says so, as in LVIS
     image_folders: list[str]  # where images were looked for
     summary: str  # the report, with a few examples of each case
     folder: str = ""  # the table's place in the cache
@@ -48,6 +49,7 @@ class PhraseTable:
     phrases: Strings
     phrase_ids: np.ndarray  # (P,) ascending; the ids in result files
     phrase_frequency: np.ndarray  # (P,) counts that came with the source, else empty
+    absent_phrases: Ragged  # N rows of phrase indices; filled only for federated labels
     level1_queries: Ragged  # N rows of phrase indices if they came with the source, else none
     level2_queries: Ragged
     info: TableInfo
@@ -72,6 +74,13 @@ class PhraseTable:
         regions = ranges(self.region_offsets[images], counts)
         keep = ~self.region_crowd[regions]
         return regions[keep], np.repeat(np.arange(len(images)), counts)[keep]
+
+    def unverified_phrases(self, image: int) -> np.ndarray:
+        """The phrases that nobody looked for in an image. Only federated labels have any."""
+        if not self.info.federated:
+            return np.zeros(0, np.int64)
+        known = [self.region_phrases[self.regions_of(image)], self.absent_phrases[image]]
+        return np.setdiff1d(np.arange(len(self.phrases)), np.concatenate(known))
 
     def save(self, folder: Path) -> None:
         for field in fields(self):
