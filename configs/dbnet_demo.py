@@ -42,5 +42,8 @@ model = dict(
     ),
 )
 optim_wrapper = dict(optimizer=dict(rest=dict(lr=2e-3)))
-default_hooks = dict(schedule=dict(warmup=30))
+param_scheduler = [
+    dict(type="WarmupLR", steps=30, by_epoch=False),
+    dict(type="CosineAnnealingLR", by_epoch=False),
+]
 auto_scale_lr = dict(base_batch_size=8)

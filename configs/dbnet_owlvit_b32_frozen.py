@@ -13,5 +13,9 @@ model = dict(
     train_cfg=dict(sampler=dict(num_top=8, num_random=24, use_batch_phrases=True)),
 )
 custom_hooks = [dict(type="RegionCacheHook")]
-default_hooks = dict(schedule=dict(warmup=30), checkpoint=dict(interval=400))
+param_scheduler = [
+    dict(type="WarmupLR", steps=30, by_epoch=False),
+    dict(type="CosineAnnealingLR", by_epoch=False),
+]
+default_hooks = dict(checkpoint=dict(interval=400))
 auto_scale_lr = dict(base_batch_size=16)

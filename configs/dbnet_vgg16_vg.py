@@ -46,15 +46,11 @@ optim_wrapper = dict(
     ),
     clip_grad=dict(type="value", clip_value=10),
 )
+# Three phases of 50,000, 150,000 and 100,000 steps: the backbone rests in the first, and the
+# rates fall to a tenth in the last.
+param_scheduler = [dict(type="RelativeMultiStepLR", milestones=[2 / 3], gamma=0.1, by_epoch=False)]
 default_hooks = dict(
-    # 50,000, 150,000 and 100,000 steps.
-    schedule=dict(
-        phases=[
-            dict(until=1 / 6, freeze=["region_pathway.backbone"]),
-            dict(until=2 / 3),
-            dict(until=1.0, lr_scale=0.1),
-        ]
-    ),
+    schedule=dict(phases=[dict(until=1 / 6, freeze=["region_pathway.backbone"])]),
     checkpoint=dict(interval=5000),
 )
 find_unused_parameters = True  # the backbone rests in phase 1

@@ -2,17 +2,28 @@
 
 from dbnet_mm import models
 from dbnet_mm.data import dataset, sampler, transforms
-from dbnet_mm.engine import checkpoints, feature_cache, loop, optimizer, schedule, validation
+from dbnet_mm.engine import (
+    checkpoints,
+    feature_cache,
+    log,
+    loop,
+    optimizer,
+    runner,
+    schedule,
+    validation,
+)
 from dbnet_mm.evaluation import metric
 
 __all__ = [
     "checkpoints",
     "dataset",
     "feature_cache",
+    "log",
     "loop",
     "metric",
     "models",
     "optimizer",
+    "runner",
     "sampler",
     "schedule",
     "transforms",

@@ -7,5 +7,8 @@ optim_wrapper = dict(
     optimizer=dict(rest=dict(prefix="", type="AdamW", lr=2e-4, weight_decay=0.01)),
     clip_grad=dict(max_norm=5),
 )
-default_hooks = dict(schedule=dict(warmup=100, cosine=True))
+param_scheduler = [
+    dict(type="WarmupLR", steps=100, by_epoch=False),
+    dict(type="CosineAnnealingLR", by_epoch=False),
+]
 auto_scale_lr = dict(enable=False, base_batch_size=32)

@@ -1,5 +1,6 @@
 custom_imports = dict(imports=["dbnet_mm.plugin"])
 default_scope = "mmdet"
+runner_type = "DBNetRunner"
 randomness = dict(seed=0)
 
 # mmdet's init_detector looks for this key. The backbone itself is model.region_pathway.backbone.
@@ -10,12 +11,14 @@ val_cfg = dict(type="ValLoop")
 test_cfg = dict(type="TestLoop")
 
 default_hooks = dict(
-    logger=dict(type="LoggerHook", interval=50, log_metric_by_epoch=False),
+    step=dict(type="TrainingStepHook"),
+    state=dict(type="TrainingStateHook"),
+    logger=dict(type="TrainingLogHook", interval=50, log_metric_by_epoch=False),
     schedule=dict(type="PhaseScheduleHook"),
     checkpoint=dict(type="AtomicCheckpointHook", interval=1000, max_keep_ckpts=2),
     model_folder=dict(type="ModelFolderHook"),
 )
-log_processor = dict(type="LogProcessor", window_size=50, by_epoch=False)
+log_processor = dict(type="LogProcessor", window_size=50, by_epoch=False, mean_pattern="loss|time")
 log_level = "INFO"
 visualizer = dict(type="DetLocalVisualizer", vis_backends=[dict(type="LocalVisBackend")])
 env_cfg = dict(

@@ -10,12 +10,13 @@ from mmengine.config import Config
 from mmengine.registry import init_default_scope
 
 from dbnet_mm import plugin  # noqa: F401
-from dbnet_mm.apis.config import point_at_data
+from dbnet_mm.apis.config import import_components, with_data
 from dbnet_mm.apis.data_options import DataOptions
 from dbnet_mm.models import samples as unpack
 from dbnet_mm.models.building import build
 from dbnet_mm.models.structures import IGNORED, NEGATIVE, POSITIVE
 from dbnet_mm.ops.boxes import Boxes
+from dbnet_mm.utils.outputs import check_output_folder
 from dbnet_mm.utils.progress import progress
 from dbnet_mm.visualization.drawing import Mark, draw_marks, save_picture, with_text
 from dbnet_mm.visualization.results import pixels_of_inputs
@@ -36,7 +37,9 @@ def _label_lines(texts: Sequence[str], labels: torch.Tensor) -> list[tuple[str, 
 def browse(cfg: Config, data: DataOptions, folder: Path, count: int, seed: int = 0) -> list[Path]:
     """Draw one annotated region of each of ``count`` training images, with its labelled phrases."""
     init_default_scope("mmdet")
-    point_at_data(cfg, data)
+    import_components(cfg)
+    check_output_folder(folder)
+    cfg = with_data(cfg, data)
     dataset = DATASETS.build(cfg.train_dataloader.dataset)
     assigner, sampler = (build(cfg.model.train_cfg[k], TASK_UTILS) for k in ("assigner", "sampler"))
     sampler.set_phrase_pool(dataset.table.phrases.take, dataset.phrase_counts())

@@ -1,5 +1,6 @@
-"""Loading a config and pointing it at the user's data."""
+"""Loading a config, and deriving others from it."""
 
+import copy
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +11,8 @@ from mmengine.config import Config, DictAction
 from dbnet_mm.apis.data_options import DataOptions
 from dbnet_mm.data.tables.cache import open_table
 from dbnet_mm.data.tables.table import PhraseTable
-from dbnet_mm.utils.errors import InputError
+from dbnet_mm.storage.migrations import migrate_config
+from dbnet_mm.utils.errors import InputError, import_modules
 from dbnet_mm.utils.files import PathLike
 
 _LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
@@ -43,21 +45,39 @@ def parse_options(options: Sequence[str]) -> dict[str, Any]:
     return parsed
 
 
+def with_settings(cfg: Config, settings: dict[str, Any]) -> Config:
+    """A copy of ``cfg`` with these values, by dotted key."""
+    merged = copy.deepcopy(cfg)
+    merged.merge_from_dict(copy.deepcopy(settings))
+    return merged
+
+
+def import_components(cfg: Config) -> None:
+    import_modules(cfg.get("custom_imports", {}).get("imports", []))
+
+
 def load_config(name: PathLike, options: dict[str, Any] | None = None) -> Config:
     """``name`` is a file, or the name of a shipped config."""
     path = _find(name)
     # Lets a config elsewhere say _base_ = '{{$DBNET_MM_CONFIGS:configs}}/dbnet_r18_flickr.py'.
     os.environ.setdefault("DBNET_MM_CONFIGS", str(shipped_configs()))
     try:
-        cfg = Config.fromfile(path, import_custom_modules=False)
-        cfg.merge_from_dict(options or {})
+        written = Config.fromfile(path, import_custom_modules=False)
+        migrate_config(written)
+        cfg = with_settings(written, options or {})
     except Exception as error:  # a config is a program, and can fail in any way
         raise InputError(f"{path} cannot be loaded: {type(error).__name__}: {error}") from error
+    if options:
+        from dbnet_mm.apis.config_keys import check_keys  # which imports all of mmdet
+
+        import_components(cfg)
+        check_keys(options, written, cfg)
     cfg.setdefault("work_dir", str(Path("work_dirs") / path.stem))
     return cfg
 
 
-def point_at_data(cfg: Config, data: DataOptions) -> None:
+def with_data(cfg: Config, data: DataOptions) -> Config:
+    """A copy of ``cfg`` whose loaders read the user's data."""
     given = {
         "data_root": data.source,
         "images": data.images,
@@ -65,11 +85,12 @@ def point_at_data(cfg: Config, data: DataOptions) -> None:
         "proposals": data.proposals,
         "spelling": data.spelling,
     }
-    for loader in filter(cfg.get, _LOADERS):
-        cfg[loader].dataset.update({k: v for k, v in given.items() if v is not None})
-    if data.val_source and cfg.get("val_dataloader"):
-        images = data.val_images or data.images
-        cfg.val_dataloader.dataset.update(data_root=data.val_source, images=images, split_file=None)
+    given = {key: value for key, value in given.items() if value is not None}
+    datasets = dict.fromkeys(filter(cfg.get, _LOADERS), given)
+    if data.val_source and "val_dataloader" in datasets:
+        own = {"data_root": data.val_source, "images": data.val_images or data.images}
+        datasets["val_dataloader"] = given | own | {"split_file": None}
+    return with_settings(cfg, {f"{loader}.dataset": values for loader, values in datasets.items()})
 
 
 def table_of(dataset: dict) -> PhraseTable:

@@ -4,17 +4,18 @@ from pathlib import Path
 
 from dbnet_mm.apis.config import load_config
 from dbnet_mm.apis.data_options import DataOptions
-from dbnet_mm.apis.testing import Outputs, run_test
+from dbnet_mm.apis.testing import Queries, run_test
 from dbnet_mm.apis.training import train
 from dbnet_mm.data.scenes import write_scenes
 from dbnet_mm.data.tables.cache import open_table
-from dbnet_mm.engine.validation import MODEL_FOLDER
+from dbnet_mm.engine.work_folder import MODEL_FOLDER, check_work_folder
 from dbnet_mm.evaluation.scoring import Scores
 from dbnet_mm.evaluation.tables import format_scores, headline
 from dbnet_mm.inference.detect import draw_detections
 from dbnet_mm.inference.inferencer import PhraseInferencer
 from dbnet_mm.utils.files import atomic_folder, write_json
 from dbnet_mm.utils.images import read_image
+from dbnet_mm.utils.outputs import FIGURES, check_output_folder, free_name, require_new_folder
 from dbnet_mm.visualization.drawing import contact_sheet, save_picture
 
 _SCENES = {"train": 2000, "val": 100, "test": 200}
@@ -35,21 +36,25 @@ def _draw(work_dir: Path, scenes: Path) -> Path:
 
 
 def demo(work_dir: Path, options: dict | None = None) -> Scores:
-    scenes = work_dir / "generated_scenes"
-    print(f"Generating {sum(_SCENES.values()):,} scenes in {scenes}", flush=True)
-    with atomic_folder(scenes) as draft:
-        write_scenes(draft, _SCENES)
+    settings = {"work_dir": str(work_dir), "log_level": "WARNING"} | (options or {})
+    cfg = load_config("dbnet_demo", settings)
+    work_dir = Path(cfg.work_dir)
+    check_output_folder(work_dir)
+    check_work_folder(work_dir)
+    scenes, model = work_dir / "generated_scenes", work_dir / MODEL_FOLDER
+    if not (scenes / "region_descriptions.json").is_file():  # else an earlier demo wrote them
+        require_new_folder(scenes)
+        print(f"Generating {sum(_SCENES.values()):,} scenes in {scenes}", flush=True)
+        with atomic_folder(scenes) as draft:
+            write_scenes(draft, _SCENES)
     data = DataOptions(str(scenes))
-    options = {"work_dir": str(work_dir), "log_level": "WARNING"} | (options or {})
 
     print("Training a small DBNet", flush=True)
-    train(load_config("dbnet_demo", options), data)
-    model = work_dir / MODEL_FOLDER
-    scores = run_test(load_config("dbnet_demo", options), model, data, Outputs())
-    shuffle = {"test_dataloader.dataset.shuffle_phrases": True, "test_dataloader.dataset.level": 0}
-    shuffled = run_test(load_config("dbnet_demo", options | shuffle), model, data)
+    train(cfg, data)
+    scores = run_test(cfg, model, data)
+    shuffled = run_test(cfg, model, data, queries=Queries(level=0, shuffle_phrases=True))
     control = {"shuffled_phrases": {"localization": shuffled.localization}}
-    write_json(work_dir / "metrics.json", scores.as_json() | control)
+    write_json(free_name(work_dir / "metrics.json", FIGURES), scores.as_json() | control)
     sheet = _draw(work_dir, scenes)
 
     recalls = (headline(s)["recall@0.5"] for s in (scores, shuffled))

@@ -34,11 +34,10 @@ def prepare(data: DataOptions, config: str | None = None, options: dict | None =
         assert data.source is not None
         return describe(open_table(data.source, data.images, data.split_file, bool(data.spelling)))
 
-    from dbnet_mm.apis.config import load_config, point_at_data, table_of
+    from dbnet_mm.apis.config import load_config, table_of, with_data
     from dbnet_mm.models.building import build, parameters_on_meta
 
-    cfg = load_config(config, options)
-    point_at_data(cfg, data)
+    cfg = with_data(load_config(config, options), data)
     table = table_of(cfg.train_dataloader.dataset)
     import_modules(cfg.get("custom_imports", {}).get("imports", []))
     with parameters_on_meta():

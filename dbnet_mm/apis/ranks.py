@@ -3,17 +3,15 @@
 import os
 
 import torch
-from mmengine.config import Config
 from mmengine.dist import get_rank, init_dist, is_distributed
 
 
-def join_ranks(cfg: Config, launcher: str) -> None:
+def join_ranks(launcher: str, dist_cfg: dict) -> None:
     """Start the process group. mmengine would do it too, but only on GPUs."""
-    cfg.launcher = launcher
     if launcher == "none" or is_distributed():
         return
     if torch.cuda.is_available():
-        init_dist(launcher, **cfg.get("env_cfg", {}).get("dist_cfg", {}))
+        init_dist(launcher, **dist_cfg)
         return
     if launcher == "slurm":
         for ours, theirs in (
@@ -25,12 +23,6 @@ def join_ranks(cfg: Config, launcher: str) -> None:
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
         os.environ.setdefault("MASTER_PORT", "29500")
     torch.distributed.init_process_group("gloo")
-    cfg.model_wrapper_cfg = {
-        "type": "MMDistributedDataParallel",
-        "device_ids": None,
-        "broadcast_buffers": False,
-        "find_unused_parameters": cfg.get("find_unused_parameters", False),
-    }
 
 
 def join_torchrun() -> int:

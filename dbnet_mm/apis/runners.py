@@ -1,14 +1,18 @@
 """Building the Runner."""
 
 import itertools
-import logging
 import os
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from mmdet.registry import RUNNERS
 from mmengine.config import Config
-from mmengine.registry import RUNNERS
+from mmengine.logging import MessageHub
 from mmengine.runner import Runner
 
 from dbnet_mm import plugin  # noqa: F401
@@ -16,36 +20,54 @@ from dbnet_mm.apis.prepare import unreadable_report
 from dbnet_mm.data.tables.cache import describe
 from dbnet_mm.data.tables.table import PhraseTable
 from dbnet_mm.engine.loop import detector_of
-from dbnet_mm.utils.errors import import_modules
+from dbnet_mm.engine.runner import DBNetRunner
+from dbnet_mm.utils.errors import InputError
 
 _RUNS = itertools.count(1)
+# How mmengine, mmdet and torch refuse a setting.
+_REFUSALS = (KeyError, TypeError, ValueError, AssertionError, AttributeError)
 
 
-def _is_for_users(record: logging.LogRecord) -> bool:
-    """mmengine warns about its own use of its file backends at every checkpoint."""
-    return not str(record.msg).startswith(('"FileClient"', '"HardDiskBackend"'))
+def experiment_name(cfg: Config) -> str:
+    """A new one each time: mmengine shares loggers by name, and names runs by the second."""
+    return cfg.get("experiment_name") or f"{Path(cfg.work_dir).name}_{next(_RUNS)}"
 
 
-def _fit_loader_to_machine(loader: dict) -> None:
+def fit_to_machine(loader: dict) -> dict:
+    """A data loader's settings, for the hardware that there is."""
     if torch.cuda.is_available():
-        loader.setdefault("pin_memory", True)
-        return
+        return {"pin_memory": True, **loader}
     # Workers compete with a model that runs on the CPU.
-    loader["num_workers"] = min(loader.get("num_workers", 0), (os.cpu_count() or 1) // 2)
-    if not loader["num_workers"]:
-        loader["persistent_workers"] = False
+    workers = min(loader.get("num_workers", 0), (os.cpu_count() or 1) // 2)
+    return {**loader, "num_workers": workers} | ({} if workers else {"persistent_workers": False})
 
 
-def make_runner(cfg: Config) -> Runner:
-    import_modules(cfg.get("custom_imports", {}).get("imports", []))
-    for name in ("train_dataloader", "val_dataloader", "test_dataloader"):
-        if loader := cfg.get(name):
-            _fit_loader_to_machine(loader)
-    # mmengine shares loggers by name, and names runs by the second.
-    cfg.setdefault("experiment_name", f"{Path(cfg.work_dir).name}_{next(_RUNS)}")
-    runner = RUNNERS.build(cfg) if "runner_type" in cfg else Runner.from_cfg(cfg)
-    runner.logger.addFilter(_is_for_users)
-    return runner
+def build_runner(cfg: Config) -> Runner:
+    return RUNNERS.build(cfg) if cfg.get("runner_type") else DBNetRunner.from_cfg(cfg)
+
+
+@contextmanager
+def config_faults(cfg: Config) -> Iterator[None]:
+    """Report a failure to build what the config describes as one message.
+
+    Once the steps have begun, a failure is not the config's, and keeps its traceback.
+    """
+    earlier = MessageHub.get_current_instance()
+    try:
+        yield
+    except InputError:
+        raise
+    except _REFUSALS as error:
+        hub = MessageHub.get_current_instance()
+        if hub is not earlier and hub.get_info("loop_stage"):
+            raise
+        frame: Any = traceback.extract_tb(error.__traceback__)[-1]
+        cause = str(error.args[0] if len(error.args) == 1 else error)
+        raise InputError(
+            f"{Path(cfg.filename or 'The config').name} cannot be used: "
+            f"{cause.partition(' Please check whether')[0]} "
+            f"({type(error).__name__} in {Path(frame.filename).name}, line {frame.lineno})"
+        ) from error
 
 
 def log_data(runner: Runner, table: PhraseTable, images: np.ndarray) -> None:

@@ -4,31 +4,62 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+import numpy as np
 from mmengine.config import Config
 from mmengine.dist import broadcast_object_list, is_main_process
+from mmengine.runner import Runner
 
-from dbnet_mm.apis.config import point_at_data, table_of
+from dbnet_mm.apis.config import import_components, table_of, with_data, with_settings
 from dbnet_mm.apis.data_options import DataOptions
 from dbnet_mm.apis.ranks import join_ranks
-from dbnet_mm.apis.runners import log_data, make_runner
+from dbnet_mm.apis.runners import config_faults, experiment_name, fit_to_machine, log_data
 from dbnet_mm.data.tables.queries import LEVELS
 from dbnet_mm.data.tables.table import PhraseTable
-from dbnet_mm.engine.checkpoints import data_marks
-from dbnet_mm.engine.loop import detector_of
+from dbnet_mm.engine.provenance import trained_mask
+from dbnet_mm.engine.runner import DBNetRunner
 from dbnet_mm.engine.validation import scores_of
 from dbnet_mm.evaluation.protocol_files import ORIGIN_FILE, PROTOCOL_FOLDER, write_protocol
 from dbnet_mm.evaluation.result_files import result_file
 from dbnet_mm.evaluation.scoring import Scores
+from dbnet_mm.models import DBNetDetector
 from dbnet_mm.storage.model_folder import StoredModel, open_model
-from dbnet_mm.utils.errors import InputError, import_modules
+from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import PathLike, atomic_file, write_json
-from dbnet_mm.utils.outputs import FIGURES, PREDICTIONS, check_output
+from dbnet_mm.utils.outputs import (
+    FIGURES,
+    PREDICTIONS,
+    Kind,
+    check_output,
+    check_output_folder,
+)
 from dbnet_mm.visualization.plots import save_plots
 from dbnet_mm.visualization.results import ResultPictureHook
+
+_ORIGIN = Kind("the origin of results", rb'(?s)\A\{\s*"format_version": .*"official_queries": ')
+# The config's settings that apply to a test as they do to training.
+_SHARED_SETTINGS = (
+    "env_cfg",
+    "log_processor",
+    "log_level",
+    "visualizer",
+    "default_scope",
+    "randomness",
+)
+
+
+@dataclass(frozen=True)
+class Queries:
+    """What to ask, and of which photos. None keeps the config's value."""
+
+    split: str | None = None  # a named split is used whole, even where the model trained on it
+    level: int | None = None
+    shuffle_phrases: bool | None = None
+    prefer_val: bool = False  # without a named split, take val before test
 
 
 @dataclass(frozen=True)
@@ -43,13 +74,41 @@ class Outputs:
     pickle: str | None = None  # mmdet's --out
 
 
-def held_out_split(table: PhraseTable, model: StoredModel, preferred: str | None = None) -> str:
-    """An unsplit source is used whole, unless the model trained on it."""
-    if not table.info.has_split and set(data_marks(table)).isdisjoint(model.card.trained_on):
+def held_out_split(table: PhraseTable, trained: np.ndarray, prefer_val: bool = False) -> str:
+    """The split to test on. ``trained`` (N,) marks the photos that the model was trained on.
+
+    An unsplit source is used whole, unless it is the model's training data: then the seeded
+    split tells the test photos from those that chose the model and its threshold.
+    """
+    in_training = trained[table.split_images("train")]
+    if not table.info.has_split and 2 * in_training.sum() <= len(in_training):
         return "all"
-    if preferred and len(table.split_images(preferred)):
-        return preferred
-    return table.default_test_split()
+    for split in ("val", "test") if prefer_val else ("test", "val"):
+        images = table.split_images(split)
+        if len(images) and (table.info.has_split or not trained[images].all()):
+            return split
+    return "test" if table.info.has_split else "all"
+
+
+def _choose_photos(
+    table: PhraseTable, model: StoredModel, named_split: str | None, prefer_val: bool
+) -> tuple[dict[str, Any], dict[str, int]]:
+    """The dataset's ``split`` and ``exclude``, and a note on photos that were trained on."""
+    trained = trained_mask(table, model.card)
+    split = named_split or held_out_split(table, trained, prefer_val)
+    images = table.split_images(split)
+    seen = table.image_ids[images[trained[images]]].tolist()
+    if not seen:
+        return {"split": split}, {}
+    if named_split:
+        return {"split": split}, {"photos that the model was trained on, scored too": len(seen)}
+    if len(seen) == len(images):
+        raise InputError(
+            f"{model.name} was trained on all {len(seen):,} photos of {table.info.source} that "
+            f"could be tested. Name other data or, to score them anyway, add --split {split}."
+        )
+    note = {"photos that the model was trained on, left out": len(seen)}
+    return {"split": split, "exclude": seen}, note
 
 
 @contextmanager
@@ -75,24 +134,57 @@ def _staged_results(folder: Path) -> Iterator[Path]:
             shutil.rmtree(stage, ignore_errors=True)
 
 
-def _check_outputs(outputs: Outputs, table: PhraseTable, model: StoredModel) -> None:
+def _check_results_folder(folder: Path, table: PhraseTable) -> None:
+    """Result files are replaced only where ``results.json`` shows that a test wrote them."""
+    origin, protocol = folder / ORIGIN_FILE, folder / PROTOCOL_FOLDER
+    check_output(origin, _ORIGIN, table.info.files)
+    is_source = Path(table.info.source).is_relative_to(protocol.resolve())
+    for path in (protocol, *(result_file(folder, level) for level in LEVELS)):
+        if path.exists() and (is_source or not origin.is_file()):
+            raise InputError(f"Writing results would replace {path}. Choose another folder.")
+
+
+def _check_outputs(outputs: Outputs, work_dir: str, table: PhraseTable, model: StoredModel) -> None:
     inputs = [*table.info.files, *model.files()]
     for output, kind in ((outputs.json, FIGURES), (outputs.pickle, PREDICTIONS)):
         if output:
             check_output(output, kind, inputs)
-    if outputs.results and (protocol := Path(outputs.results) / PROTOCOL_FOLDER).exists():
-        is_source = Path(table.info.source).is_relative_to(protocol.resolve())
-        if is_source or not protocol.with_name(ORIGIN_FILE).is_file():
-            raise InputError(f"Writing results would replace {protocol}. Choose another folder.")
+    for folder in filter(None, (work_dir, outputs.pictures)):
+        check_output_folder(folder)
+    if outputs.results:
+        _check_results_folder(Path(outputs.results), table)
 
 
-def use_stored_architecture(cfg: Config, model: StoredModel, options: dict[str, Any]) -> None:
+def _build_detector(cfg: Config, model: StoredModel, options: dict[str, Any]) -> DBNetDetector:
     """A stored model knows its own sizes. How it is tested stays as the config says."""
-    import_modules(cfg.get("custom_imports", {}).get("imports", []))
-    if model.card.model:
-        kept = {k: cfg.model[k] for k in ("test_cfg", "precision") if k in cfg.get("model", {})}
-        cfg.model = model.config() | kept
-        cfg.merge_from_dict({k: v for k, v in options.items() if k.startswith("model.")})
+    if not model.card.model:  # bare weights
+        card = msgspec.structs.replace(model.card, model=cfg.model.to_dict())
+        return replace(model, card=card).build()
+    kept = {k: v for k, v in cfg.get("model", {}).items() if k in ("test_cfg", "precision")}
+    asked = {key: value for key, value in options.items() if key.startswith("model.")}
+    return model.build(**with_settings(Config({"model": model.config() | kept}), asked).model)
+
+
+def _build_runner(
+    cfg: Config, detector: DBNetDetector, dataset: dict, results: Path | None, launcher: str
+) -> Runner:
+    # A stored model has its averaged weights already.
+    hooks = [hook for hook in cfg.get("custom_hooks") or () if "EMAHook" not in str(hook["type"])]
+    return DBNetRunner(
+        model=detector,
+        work_dir=cfg.work_dir,
+        test_dataloader=fit_to_machine({**cfg.test_dataloader, "dataset": dataset}),
+        test_evaluator={**cfg.test_evaluator, "results_dir": str(results)}
+        if results
+        else cfg.test_evaluator,
+        test_cfg=cfg.test_cfg,
+        default_hooks=cfg.get("default_hooks"),
+        custom_hooks=hooks,
+        launcher=launcher,
+        experiment_name=experiment_name(cfg),
+        cfg=cfg,
+        **{name: cfg[name] for name in _SHARED_SETTINGS if name in cfg},
+    )
 
 
 def run_test(
@@ -102,34 +194,39 @@ def run_test(
     outputs: Outputs | None = None,
     launcher: str = "none",
     options: dict[str, Any] | None = None,
+    queries: Queries | None = None,
 ) -> Scores:
-    """Test on ``cfg.test_dataloader``. ``options`` are the overrides that ``cfg`` was given."""
-    outputs = outputs or Outputs()
+    """Test on ``cfg.test_dataloader``, and leave ``cfg`` as it is.
+
+    ``options`` are the overrides that ``cfg`` was given: those under ``model`` apply to the
+    stored model too.
+    """
+    outputs, queries = outputs or Outputs(), queries or Queries()
+    import_components(cfg)
     model = model if isinstance(model, StoredModel) else open_model(model)
-    use_stored_architecture(cfg, model, options or {})
-    point_at_data(cfg, data or DataOptions())
-    for key in ("train_dataloader", "train_cfg", "optim_wrapper", "param_scheduler", "load_from"):
-        cfg[key] = None
-    cfg.val_dataloader = cfg.val_cfg = cfg.val_evaluator = None
-    cfg.resume = False
+    cfg = with_data(cfg, data or DataOptions())
     dataset = cfg.test_dataloader.dataset
     table = table_of(dataset)
-    dataset.split = dataset.get("split") or held_out_split(table, model)
-    _check_outputs(outputs, table, model)
-    join_ranks(cfg, launcher)
+    photos, notes = _choose_photos(
+        table, model, queries.split or dataset.get("split"), queries.prefer_val
+    )
+    asked = {"level": queries.level, "shuffle_phrases": queries.shuffle_phrases}
+    dataset = {**dataset, **photos} | {k: v for k, v in asked.items() if v is not None}
+    _check_outputs(outputs, cfg.work_dir, table, model)
+    join_ranks(launcher, cfg.get("env_cfg", {}).get("dist_cfg", {}))
 
     with ExitStack() as stack:
-        stage = outputs.results and stack.enter_context(_staged_results(Path(outputs.results)))
-        if stage:
-            cfg.test_evaluator.results_dir = str(stage)
-        runner = make_runner(cfg)
-        detector = runner.model = detector_of(runner)  # testing needs no gradient exchange
-        model.load_into(detector)
+        stage = None
+        if outputs.results:
+            stage = stack.enter_context(_staged_results(Path(outputs.results)))
+        with config_faults(cfg):
+            detector = _build_detector(cfg, model, options or {})
+            runner = _build_runner(cfg, detector, dataset, stage, launcher)
+            loop: Any = runner.test_loop
         detector.for_inference()
-        images = table.split_images(dataset.split)
-        log_data(runner, table, images)
-        runner.logger.info(f"Testing {model.name} on {len(images):,} images ({dataset.split})")
-        loop: Any = runner.test_loop
+        tested = loop.dataloader.dataset
+        log_data(runner, table, tested.images)
+        runner.logger.info(f"Testing {model.name} on {len(tested):,} images ({tested.split})")
         if outputs.pictures or outputs.show:
             hook = ResultPictureHook(outputs.pictures, outputs.show, outputs.wait_time)
             runner.register_hook(hook)
@@ -141,10 +238,13 @@ def run_test(
             loop.evaluator.metrics.append(DumpDetResults(str(draft)))
         runner.test()
         if stage and is_main_process():
-            write_protocol(stage, loop.dataloader.dataset.queries, dataset.split)
+            write_protocol(stage, tested.queries, tested.split)
 
     scores = scores_of(loop)
+    scores.notes |= notes
     if is_main_process():
+        for case, count in notes.items():
+            runner.logger.warning(f"Note: {case}: {count:,}")
         if outputs.json:
             write_json(outputs.json, scores.as_json())
         save_plots(scores, Path(runner.log_dir))

@@ -1,106 +1,142 @@
 """Training, from a config to a model folder."""
 
-import tempfile
-import time
+import logging
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from mmengine.config import Config
 from mmengine.dist import broadcast_object_list, is_main_process
 from mmengine.runner import Runner
 
-from dbnet_mm.apis.config import point_at_data, table_of
+from dbnet_mm.apis.config import import_components, table_of, with_data, with_settings
 from dbnet_mm.apis.data_options import DataOptions
 from dbnet_mm.apis.ranks import join_ranks
-from dbnet_mm.apis.runners import log_data, make_runner
+from dbnet_mm.apis.runners import (
+    build_runner,
+    config_faults,
+    experiment_name,
+    fit_to_machine,
+    log_data,
+)
 from dbnet_mm.data.tables.table import PhraseTable
-from dbnet_mm.engine.checkpoints import POINTER_FILE, SAFE_SCHEME, list_checkpoints
-from dbnet_mm.engine.validation import HISTORY_FILE, MODEL_FOLDER, PLOT_FILE
+from dbnet_mm.engine.work_folder import SAFE_SCHEME, check_work_folder, list_checkpoints
 from dbnet_mm.models.runtime.precision import gains_from_bfloat16
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import remove_drafts, sole_use_of
+from dbnet_mm.utils.outputs import check_output_folder
+
+_NO_TEST = dict.fromkeys(("test_dataloader", "test_cfg", "test_evaluator"))
+_NO_VALIDATION = dict.fromkeys(("val_dataloader", "val_cfg", "val_evaluator"))
+# For a config that does not inherit ours.
+_NEEDED_HOOKS = {"step": {"type": "TrainingStepHook"}, "state": {"type": "TrainingStateHook"}}
 
 
-def _choose_splits(cfg: Config, data: DataOptions) -> list[PhraseTable]:
-    """Opens the tables. A separate validation file frees the whole source for training."""
-    train = cfg.train_dataloader.dataset
-    tables = [table_of(train)]
+def _split_settings(cfg: Config, has_val_source: bool) -> dict[str, Any]:
+    """Which photos train and which validate. None does both, whatever its file is called."""
     if not cfg.get("val_dataloader"):
-        return tables
-    val = cfg.val_dataloader.dataset
-    if data.val_source:
-        tables.append(table_of(val))
-        for dataset, table in zip((train, val), tables, strict=True):
-            if not table.info.has_split:
-                dataset.split = "all"
-    elif val.data_root == train.data_root and not len(tables[0].split_images(val.split)):
-        cfg.val_dataloader = cfg.val_cfg = cfg.val_evaluator = None
-    return tables
+        return _NO_VALIDATION
+    datasets = cfg.train_dataloader.dataset, cfg.val_dataloader.dataset
+    train, val = tables = [table_of(dataset) for dataset in datasets]
+    # A separate validation source frees the whole of an unsplit one.
+    train_split, val_split = (
+        "all" if has_val_source and not table.info.has_split else dataset.split
+        for dataset, table in zip(datasets, tables, strict=True)
+    )
+    settings = {"train_dataloader.dataset.split": train_split}
+    images = val.split_images(val_split)
+    trained = train.image_digests[train.split_images(train_split)]
+    repeated = np.isin(val.image_digests[images], trained[trained != 0])
+    if has_val_source and not len(images):
+        raise InputError(f"{val.info.source}: the {val_split} split has no images.")
+    if not len(val.object_rows(images[~repeated])[0]):
+        return settings | _NO_VALIDATION
+    return settings | {
+        "val_dataloader.dataset.split": val_split,
+        "val_dataloader.dataset.exclude": val.image_ids[images[repeated]].tolist(),
+    }
 
 
-def _set_aside_earlier_run(work_dir: Path, load_from: str | None) -> str | None:
-    """Moves an earlier run's model and checkpoints to a subfolder. Returns ``load_from``."""
-    names = MODEL_FOLDER, POINTER_FILE, HISTORY_FILE, PLOT_FILE
-    earlier = [*list_checkpoints(work_dir), *filter(Path.exists, map(work_dir.joinpath, names))]
-    if not earlier:
-        return load_from
-    shelf = Path(tempfile.mkdtemp(prefix=time.strftime("earlier_%Y%m%d_%H%M%S_"), dir=work_dir))
-    start = Path(load_from).resolve() if load_from else None
-    for path in earlier:
-        if start == path.resolve() or (start == work_dir.resolve() and path.name == MODEL_FOLDER):
-            load_from = str(shelf / path.name)
-        path.rename(shelf / path.name)
-    print(f"{work_dir} held an earlier run. Its model and checkpoints are now in {shelf}.")
-    return load_from
-
-
-def _starting_point(cfg: Config) -> tuple[bool, str | None]:
-    """Whether to resume, and the weights to read."""
-    work_dir = Path(cfg.work_dir)
-    load_from = cfg.get("load_from") and str(cfg.load_from).removeprefix(SAFE_SCHEME)
-    remove_drafts(work_dir)
-    if load_from and not Path(load_from).exists():
-        raise InputError(f"The checkpoint {load_from} does not exist.")
-    checkpoints = list_checkpoints(work_dir)
-    if cfg.get("resume") == "auto" and checkpoints:
-        return True, str(checkpoints[-1])
-    resume = cfg.get("resume") is True and bool(load_from)
-    if resume and checkpoints and checkpoints[-1].samefile(str(load_from)):
-        return True, load_from
-    return resume, _set_aside_earlier_run(work_dir, load_from)
-
-
-def use_float16_if_needed(cfg: Config) -> None:
-    """``--amp``. Mixed precision is the default already, except on GPUs without bfloat16."""
+def _amp_settings() -> dict[str, Any]:
+    """Mixed precision is bfloat16 wherever that is faster, and otherwise float16 on a GPU."""
     if torch.cuda.is_available() and not gains_from_bfloat16(torch.device("cuda")):
-        cfg.optim_wrapper.update(type="AmpOptimWrapper", loss_scale="dynamic")
+        return {"optim_wrapper.type": "AmpOptimWrapper", "optim_wrapper.loss_scale": "dynamic"}
+    return {"model.precision": "auto"}
+
+
+def _starting_point(cfg: Config, resume: str | None) -> dict[str, Any]:
+    """The Runner's ``resume`` and ``load_from``."""
+    load_from = cfg.get("load_from") and str(cfg.load_from).removeprefix(SAFE_SCHEME)
+    if resume is None and cfg.get("resume"):
+        resume = load_from or "auto"
+    if resume == "auto":
+        resume = next(map(str, reversed(list_checkpoints(Path(cfg.work_dir)))), None)
+    if not (start := resume or load_from):
+        return {"resume": False, "load_from": None}
+    if not Path(start).expanduser().exists():
+        raise InputError(f"The checkpoint {start} does not exist.")
+    return {"resume": bool(resume), "load_from": f"{SAFE_SCHEME}{Path(start).expanduser()}"}
+
+
+def _describe_data(runner: Runner, cfg: Config) -> None:
+    described: list[PhraseTable] = []
+    for loader in filter(None, (cfg.train_dataloader, cfg.val_dataloader)):
+        table = table_of(loader.dataset)
+        if all(table.info.source != other.info.source for other in described):
+            log_data(runner, table, table.split_images(loader.dataset.split))
+            described.append(table)
+    if not cfg.val_dataloader:
+        message = "No annotated photo is held out from training, so nothing will be validated."
+        runner.logger.log(logging.WARNING if runner.rank == 0 else logging.DEBUG, message)
+    elif repeats := len(cfg.val_dataloader.dataset.exclude):
+        runner.logger.info(f"Validation photos left out, since they are trained on: {repeats:,}")
 
 
 def train(
-    cfg: Config, data: DataOptions | None = None, resume: str | None = None, launcher: str = "none"
+    cfg: Config,
+    data: DataOptions | None = None,
+    resume: str | None = None,
+    launcher: str = "none",
+    amp: bool = False,
+    auto_scale_lr: bool = False,
 ) -> Runner:
-    """Train, and write ``cfg.work_dir/model``.
+    """Train, and write ``cfg.work_dir/model``. ``cfg`` is left as it is.
 
-    ``resume`` is a checkpoint, or 'auto' for the work folder's latest if it has one.
+    Args:
+        resume: a checkpoint, or 'auto' for the work folder's latest if it has one.
+        amp: use mixed precision wherever the hardware gains from it.
+        auto_scale_lr: scale the rates by the batch size over ``auto_scale_lr.base_batch_size``.
     """
-    data = data or DataOptions()
-    point_at_data(cfg, data)
-    cfg.test_dataloader = cfg.test_cfg = cfg.test_evaluator = None
-    tables = _choose_splits(cfg, data)  # before the ranks meet, so that none times out waiting
-    if resume == "auto" or (resume is None and cfg.get("resume") and not cfg.get("load_from")):
-        cfg.resume = "auto"
-    elif resume:
-        cfg.resume, cfg.load_from = True, resume
-    join_ranks(cfg, launcher)
-    with sole_use_of(Path(cfg.work_dir), is_main_process()):
-        start: list = [_starting_point(cfg) if is_main_process() else None]
+    data, work_dir = data or DataOptions(), Path(cfg.work_dir)
+    import_components(cfg)
+    check_output_folder(work_dir)
+    with config_faults(cfg):
+        cfg = with_data(cfg, data)
+        # The tables are built before the ranks meet, so that none times out waiting.
+        cfg = with_settings(cfg, _split_settings(cfg, bool(data.val_source)) | _NO_TEST)
+        loaders = filter(cfg.get, ("train_dataloader", "val_dataloader"))
+        settings: dict[str, Any] = {name: fit_to_machine(cfg[name]) for name in loaders}
+    settings |= {"launcher": launcher, "experiment_name": experiment_name(cfg)}
+    settings["default_hooks"] = _NEEDED_HOOKS | cfg.get("default_hooks", {})
+    if amp:
+        settings |= _amp_settings()
+    if auto_scale_lr:
+        settings["auto_scale_lr.enable"] = True
+
+    join_ranks(launcher, cfg.get("env_cfg", {}).get("dist_cfg", {}))
+    with sole_use_of(work_dir, is_main_process()):
+        start = [_starting_point(cfg, resume)]
+        if is_main_process():
+            remove_drafts(work_dir)
+            check_work_folder(work_dir)
         broadcast_object_list(start)
-        cfg.resume, weights = start[0]
-        cfg.load_from = weights and SAFE_SCHEME + weights
-        runner = make_runner(cfg)
-        for table, loader in zip(tables, (cfg.train_dataloader, cfg.val_dataloader), strict=False):
-            log_data(runner, table, table.split_images(loader.dataset.split))
-        if not cfg.val_dataloader:
-            runner.logger.info("There are no validation images, so nothing will be validated.")
-        runner.train()
+        try:
+            with config_faults(cfg):
+                runner = build_runner(with_settings(cfg, settings | start[0]))
+                _describe_data(runner, cfg)
+                runner.train()
+        finally:
+            if is_main_process():
+                remove_drafts(work_dir)
     return runner

@@ -62,18 +62,14 @@ def _train(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--resume", nargs="?", const="auto", metavar="CHECKPOINT", help="default: the latest"
     )
-    parser.add_argument("--amp", action="store_true", help="float16 on GPUs without bfloat16")
+    parser.add_argument("--amp", action="store_true", help="mixed precision, on older GPUs too")
     parser.add_argument("--auto-scale-lr", action="store_true", help="scale rates by batch size")
 
     def run(args: Namespace) -> None:
-        from dbnet_mm.apis.training import train, use_float16_if_needed
+        from dbnet_mm.apis.training import train
 
-        cfg = flags.config(args)
-        if args.amp:
-            use_float16_if_needed(cfg)
-        if args.auto_scale_lr:
-            cfg.merge_from_dict({"auto_scale_lr.enable": True})
-        train(cfg, flags.data_options(args), args.resume, args.launcher)
+        cfg, data = flags.config(args), flags.data_options(args)
+        train(cfg, data, args.resume, args.launcher, args.amp, args.auto_scale_lr)
 
     parser.set_defaults(run=run)
 
@@ -85,7 +81,9 @@ def _test(parser: ArgumentParser) -> None:
     flags.add_data(parser)
     flags.add_proposals(parser)
     flags.add_runner(parser)
-    parser.add_argument("--split", choices=flags.SPLITS, help="default: test, else val")
+    parser.add_argument(
+        "--split", choices=flags.SPLITS, help="default: test, else val, less the photos trained on"
+    )
     parser.add_argument("--level", type=int, choices=(0, 1, 2), help="the highest; default: 2")
     parser.add_argument("--shuffle-phrases", action="store_true", help="a control: wrong phrases")
     parser.add_argument("--json", metavar="FILE", help="write the figures")
@@ -101,17 +99,14 @@ def _test(parser: ArgumentParser) -> None:
             raise InputError("DBNet tests at one scale and has no --tta.")
         if args.out and not args.out.endswith((".pkl", ".pickle")):
             raise InputError("--out needs a .pkl file.")
-        from dbnet_mm.apis.testing import Outputs, run_test
+        from dbnet_mm.apis.testing import Outputs, Queries, run_test
 
-        cfg = flags.config(args)
-        asked = {"split": args.split, "level": args.level}
-        asked["shuffle_phrases"] = args.shuffle_phrases or None
-        cfg.test_dataloader.dataset.update({k: v for k, v in asked.items() if v is not None})
+        queries = Queries(args.split, args.level, args.shuffle_phrases or None)
         outputs = Outputs(
             args.json, args.results, args.show_dir, args.show, args.wait_time, args.out
         )
-        data = flags.data_options(args)
-        run_test(cfg, args.checkpoint, data, outputs, args.launcher, flags.options(args))
+        cfg, data = flags.config(args), flags.data_options(args)
+        run_test(cfg, args.checkpoint, data, outputs, args.launcher, flags.options(args), queries)
 
     parser.set_defaults(run=run)
 

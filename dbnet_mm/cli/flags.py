@@ -79,9 +79,8 @@ def add_runner(parser: ArgumentParser) -> None:
 def config(args: Namespace) -> "Config":
     from dbnet_mm.apis.config import load_config
 
-    cfg = load_config(args.config, options(args))
-    cfg.work_dir = getattr(args, "work_dir", None) or cfg.work_dir
-    return cfg
+    work_dir = getattr(args, "work_dir", None)
+    return load_config(args.config, options(args) | ({"work_dir": work_dir} if work_dir else {}))
 
 
 def add_model(parser: ArgumentParser, default: str = "google/owlvit-base-patch32") -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import cv2
 import numpy as np
-from mmdet.registry import DATASETS, TRANSFORMS
+from mmdet.registry import DATASETS
 from mmengine.logging import print_log
 from torch.utils.data import Dataset
 
@@ -15,10 +15,12 @@ from dbnet_mm.data.proposals import ProposalStore
 from dbnet_mm.data.region_store import RegionStore
 from dbnet_mm.data.tables.cache import open_table
 from dbnet_mm.data.tables.queries import query_sets
+from dbnet_mm.data.transforms import build_pipeline, run_pipeline
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.images import ImageError, read_image
 
 _BLANK_SIDE = 32
+_ATTEMPTS = 1000  # at a training sample, as in mmengine's datasets
 
 
 @DATASETS.register_module()
@@ -31,7 +33,8 @@ class VisualGenomePhraseDataset(Dataset):
     Args:
         data_root: a folder or an annotation file.
         split: train, val, test or all. None means test, or val where there is no test split.
-        pipeline: transforms. The dataset decodes the image, in place of ``LoadImageFromFile``.
+        pipeline: our transforms or mmdet's. The dataset loads the image, the annotations and
+            the proposals itself, in place of mmdet's steps for that.
         images: the image folder, if it is not beside the annotations.
         split_file: a split file other than the one beside the annotations.
         spelling: correct spelling with Enchant.
@@ -40,6 +43,7 @@ class VisualGenomePhraseDataset(Dataset):
         test_mode: give test samples.
         level: the highest query level to test.
         shuffle_phrases: a control that asks each query with another phrase's text.
+        exclude: ids of images to leave out of the split.
         seed: for the split, where the source has none, and the query sets.
         lazy_init: open nothing until it is needed.
     """
@@ -57,18 +61,15 @@ class VisualGenomePhraseDataset(Dataset):
         test_mode: bool = False,
         level: int = 2,
         shuffle_phrases: bool = False,
+        exclude: Sequence[int] = (),
         seed: int = 0,
         lazy_init: bool = False,
     ) -> None:
         self._source = data_root, images, split_file, spelling, seed
         self._proposal_path, self.max_proposals = proposals, max_proposals
         self._split, self.test_mode, self.level, self.seed = split, test_mode, level, seed
-        self.shuffle_phrases = shuffle_phrases
-        self.pipeline = [
-            step if callable(step) else TRANSFORMS.build(step)
-            for step in pipeline
-            if callable(step) or "LoadImageFromFile" not in str(step["type"])
-        ]
+        self.shuffle_phrases, self.exclude = shuffle_phrases, exclude
+        self.pipeline = build_pipeline(pipeline)
         self.stored_regions: RegionStore | None = None
         self.metainfo: dict[str, Any] = {"classes": (), "palette": "random"}
         self._ready = False
@@ -80,7 +81,8 @@ class VisualGenomePhraseDataset(Dataset):
             return
         table = self.table = open_table(*self._source)
         self.split = self._split or table.default_test_split()
-        self.images = table.split_images(self.split)
+        images = table.split_images(self.split)
+        self.images = images[~np.isin(table.image_ids[images], self.exclude)]
         readable = self.images[table.image_readable[self.images]]
         if not self.test_mode:
             self.images = readable
@@ -118,44 +120,20 @@ class VisualGenomePhraseDataset(Dataset):
         image = self.images[index]
         return read_image(self.table.image_paths[image], bool(self.table.image_upright[image]))
 
-    def _load(self, index: int) -> dict[str, Any]:
+    def load_proposals(self, index: int) -> np.ndarray | None:
+        """(R, 4), best first, or None if the model makes its own."""
+        if self.proposals is None:
+            return None
         image = self.images[index]
-        results: dict[str, Any] = {
-            "img_id": int(self.table.image_ids[image]),
-            "img_path": self.table.image_paths[image],
-            "img": np.zeros((_BLANK_SIDE, _BLANK_SIDE, 3), np.uint8),
-            "ori_shape": (_BLANK_SIDE, _BLANK_SIDE),
-        }
-        store = self.stored_regions
-        if store is not None and store.shapes[index].any():
-            shape = tuple(store.shapes[index].tolist())
-            return results | {"regions": store.get(index), "ori_shape": shape}
-        try:
-            pixels = cv2.cvtColor(self.load_image(index), cv2.COLOR_RGB2BGR)  # mmdet's order
-        except ImageError as error:
-            results["image_error"] = str(error)
-            pixels = results["img"]
-        results.update(img=pixels, img_shape=pixels.shape[:2], ori_shape=pixels.shape[:2])
-        if self.proposals is not None:
-            boxes = np.zeros((0, 4), np.float32)
-            if "image_error" not in results:
-                boxes = self.proposals.get(results["img_id"], results["img_path"])
-            results["proposals"] = boxes[: self.max_proposals]
-        return results
+        boxes = self.proposals.get(int(self.table.image_ids[image]), self.table.image_paths[image])
+        return boxes[: self.max_proposals]
 
-    def _train_sample(self, index: int) -> dict[str, Any]:
-        for offset in range(len(self)):
-            position = (index + offset) % len(self)
-            results = self._load(position)
-            if "image_error" not in results:
-                break
-            print_log(f"Skipped {results['image_error']}", "current", logging.WARNING)
-        else:
-            raise InputError(f"No training image can be read any more: {results['image_error']}")
-        regions = self.table.regions_of(self.images[position])
-        height, width = results["ori_shape"]
+    def annotations(self, index: int, shape: tuple[int, int]) -> dict[str, Any]:
+        """The phrases and boxes to train on, clipped to the image's height and width."""
+        regions = self.table.regions_of(self.images[index])
+        height, width = shape
         # A phrase that nobody looked for is no negative: it is ignored over the whole image.
-        unverified = self.table.unverified_phrases(self.images[position])
+        unverified = self.table.unverified_phrases(self.images[index])
         everywhere = np.tile([0, 0, width, height], (len(unverified), 1))
         boxes = np.concatenate([self.table.boxes[regions], everywhere])
         owners = np.concatenate([self.table.region_phrases[regions], unverified])
@@ -163,12 +141,48 @@ class VisualGenomePhraseDataset(Dataset):
         boxes = boxes.clip(0, [width, height] * 2).astype(np.float32)
         inside = (boxes[:, 2:] > boxes[:, :2]).all(1)
         phrases, labels = np.unique(owners[inside], return_inverse=True)
-        return results | {
+        return {
             "text": self.table.phrases.take(phrases),
             "gt_bboxes": boxes[inside],
             "gt_bboxes_labels": labels,
             "gt_ignore_flags": crowd[inside],
         }
+
+    def _load(self, index: int) -> dict[str, Any]:
+        """The pixels, or the stored regions. A blank image stands in where there are no pixels."""
+        image = self.images[index]
+        results: dict[str, Any] = {
+            "img_id": int(self.table.image_ids[image]),
+            "img_path": self.table.image_paths[image],
+        }
+        pixels = np.zeros((_BLANK_SIDE, _BLANK_SIDE, 3), np.uint8)
+        if (store := self.stored_regions) is not None:
+            shape, boxes, features = store.get(index)
+            if index in store.errors:
+                results["image_error"] = store.errors[index]
+            return results | {"img": pixels, "ori_shape": shape, "regions": (boxes, features)}
+        try:
+            pixels = cv2.cvtColor(self.load_image(index), cv2.COLOR_RGB2BGR)  # mmdet's order
+            proposals = self.load_proposals(index)
+        except ImageError as error:
+            results["image_error"] = str(error)
+            proposals = np.zeros((0, 4), np.float32)
+        if self.proposals is not None:
+            results["proposals"] = proposals
+        return results | {
+            "img": pixels,
+            "img_shape": pixels.shape[:2],
+            "ori_shape": pixels.shape[:2],
+        }
+
+    def _train_sample(self, index: int) -> dict[str, Any]:
+        for offset in range(len(self)):
+            position = (index + offset) % len(self)
+            results = self._load(position)
+            if "image_error" not in results:
+                return results | self.annotations(position, results["ori_shape"])
+            print_log(f"Skipped {results['image_error']}", "current", logging.WARNING)
+        raise InputError(f"No training image can be read any more: {results['image_error']}")
 
     def _test_sample(self, index: int) -> dict[str, Any]:
         phrases = self.queries.phrases[index]
@@ -183,8 +197,12 @@ class VisualGenomePhraseDataset(Dataset):
         """``key`` is an index, or an index and a seed for augmentation."""
         index, seed = key if isinstance(key, tuple) else (key, None)
         index = range(len(self))[index]
-        results = self._test_sample(index) if self.test_mode else self._train_sample(index)
-        results["seed"] = seed
-        for step in self.pipeline:
-            results = step(results)
-        return results
+        if self.test_mode:
+            return run_pipeline(self.pipeline, self._test_sample(index), seed)
+        # Without a seed from the sampler, draw one from numpy's generator, which the Runner seeds.
+        seed = int(np.random.randint(2**31)) if seed is None else seed
+        for attempt in range(_ATTEMPTS):  # a step may drop a sample, such as a crop with no box
+            results = self._train_sample((index + attempt) % len(self))
+            if (packed := run_pipeline(self.pipeline, results, seed + attempt)) is not None:
+                return packed
+        raise InputError(f"The training pipeline dropped {_ATTEMPTS:,} samples in a row.")

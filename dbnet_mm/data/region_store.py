@@ -1,27 +1,42 @@
 """Each image's encoded regions in a temporary file, for training with a frozen region pathway."""
 
+import os
 import tempfile
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 
-class RegionStore:
-    """Holds ``count`` images with the same number of regions. Forked workers share it."""
+class _Entry(NamedTuple):
+    offset: int  # of its features in the file
+    shape: tuple[int, int]  # the image's height and width
+    boxes: np.ndarray  # (R, 4); R may differ between images
 
-    def __init__(self, count: int, regions: int, channels: int, folder: str) -> None:
-        self.shapes = np.zeros((count, 2), np.int64)  # height and width; zero where not stored
-        self._boxes = np.zeros((count, regions, 4), np.float32)
-        self._shape = regions, channels
-        self._bytes = regions * channels * 2
-        self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+
+class RegionStore:
+    """Boxes in memory, and features of ``channels`` as float16 on disk. Forked workers share it."""
+
+    def __init__(self, channels: int, folder: str) -> None:
+        self.channels = channels
+        self.errors: dict[int, str] = {}  # why an image could not be encoded
+        self._entries: dict[int, _Entry] = {}
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
 
     def put(self, index: int, shape: tuple[int, int], boxes: Tensor, features: Tensor) -> None:
-        self.shapes[index], self._boxes[index] = shape, boxes.cpu().numpy()
-        self._file.seek(index * self._bytes)
+        self._entries[index] = _Entry(self._file.tell(), shape, boxes.cpu().numpy())
         self._file.write(features.half().cpu().numpy().tobytes())
+        self._file.flush()
 
-    def get(self, index: int) -> tuple[Tensor, Tensor]:
-        features = np.memmap(self._file, np.float16, "r", index * self._bytes, self._shape)
-        return torch.tensor(self._boxes[index]), torch.from_numpy(np.array(features))
+    def put_error(self, index: int, error: str) -> None:
+        """One empty region stands in for the image, so that its batch still needs no encoding."""
+        self.errors[index] = error
+        self.put(index, (1, 1), torch.zeros(1, 4), torch.zeros(1, self.channels))
+
+    def get(self, index: int) -> tuple[tuple[int, int], Tensor, Tensor]:
+        """The image's height and width, its boxes (R, 4) and their features (R, channels)."""
+        offset, shape, boxes = self._entries[index]
+        content = os.pread(self._file.fileno(), len(boxes) * self.channels * 2, offset)
+        features = np.frombuffer(content, np.float16).reshape(len(boxes), self.channels)
+        return shape, torch.tensor(boxes), torch.tensor(features)

@@ -1,12 +1,12 @@
-"""A training loop whose every step depends only on the seed, the step and the rank."""
+"""Training steps that depend only on the seed, the step and the rank."""
 
 import logging
 from typing import Any
 
 import numpy as np
 import torch
-from mmdet.registry import LOOPS
-from mmengine.dist import broadcast_object_list
+from mmdet.registry import HOOKS, LOOPS
+from mmengine.hooks import Hook
 from mmengine.model import is_model_wrapper
 from mmengine.runner import IterBasedTrainLoop, Runner
 
@@ -24,73 +24,94 @@ def detector_of(runner: Runner) -> DBNetDetector:
     return model.module if is_model_wrapper(model) else model
 
 
-@LOOPS.register_module()
-class DBNetTrainLoop(IterBasedTrainLoop):
-    """mmengine's iteration loop, resuming exactly and without loading the skipped batches.
+def _check_loop(runner: Runner) -> None:
+    """Refuse what mmengine would accept and then ignore, or never finish."""
+    if not isinstance(runner.train_loop, IterBasedTrainLoop):
+        if isinstance(runner.train_dataloader.sampler, ResumableSampler):
+            raise InputError("ResumableSampler never ends. To train by epoch, use DefaultSampler.")
+        return
+    schedulers: Any = runner.param_schedulers or []
+    for scheduler in schedulers:
+        if scheduler.by_epoch and not getattr(scheduler, "need_val_args", False):
+            raise InputError(
+                f"{type(scheduler).__name__} counts epochs, but this run counts steps. Give it "
+                "by_epoch=False, or convert_to_iter_based=True."
+            )
 
-    It also gives the model's sampler the training phrases, and stops at a loss that is not finite.
+
+@HOOKS.register_module()
+class TrainingStepHook(Hook):
+    """What DBNet's steps need in any training loop.
+
+    It gives the model's sampler the training phrases, seeds each step, and stops the run at a
+    loss that is not finite.
     """
 
-    def _bind_phrases(self) -> None:
-        dataset: Any = self.dataloader.dataset
-        counts = dataset.phrase_counts()
+    priority = "HIGHEST"
+
+    def before_train(self, runner: Runner) -> None:
+        _check_loop(runner)
+        dataset: Any = runner.train_dataloader.dataset
+        detector, counts = detector_of(runner), dataset.phrase_counts()
         if not counts.any():
             raise InputError(f"{dataset.table.info.source}: the training split has no regions.")
-        detector_of(self.runner).sampler.set_phrase_pool(dataset.table.phrases.take, counts)
+        detector.sampler.set_phrase_pool(dataset.table.phrases.take, counts)
 
-    def _validation_is_due(self) -> bool:
+    def before_train_epoch(self, runner: Runner) -> None:
+        if detector_of(runner).device.type == "cpu":
+            reuse_large_blocks()
+
+    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
+        seeds = np.random.SeedSequence([runner.seed, runner.iter, runner.rank])
+        torch.manual_seed(int(seeds.generate_state(1)[0]))
+
+    def after_train_iter(
+        self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
+    ) -> None:
+        if not outputs["loss"].isfinite():
+            raise TrainingDiverged(
+                f"The loss is {outputs['loss'].item()} at iteration {runner.iter + 1}. Earlier "
+                "checkpoints are untouched. Lower the learning rate and start again."
+            )
+        if self.every_n_train_iters(runner, _STEPS_PER_RELEASE):
+            release_free_memory()
+
+
+@LOOPS.register_module()
+class DBNetTrainLoop(IterBasedTrainLoop):
+    """mmengine's iteration loop, but it resumes without loading the batches that it skips."""
+
+    def _validate_if_due(self) -> None:
         if self.runner.val_loop is None or self._iter < max(self.val_begin, 1):
-            return False
+            return
         self._decide_current_val_interval()
-        return self._iter % self.val_interval == 0 or self._iter == self._max_iters
+        if self._iter % self.val_interval == 0 or self._iter == self._max_iters:
+            self.runner.val_loop.run()
+            self.runner.model.train()
 
     def run(self) -> torch.nn.Module:  # type: ignore[override]
         runner, sampler = self.runner, self.dataloader.sampler
         if not isinstance(sampler, ResumableSampler):
             raise InputError(
-                "DBNetTrainLoop needs train_dataloader.sampler.type='ResumableSampler'."
+                "DBNetTrainLoop needs ResumableSampler. For another sampler, set "
+                "train_cfg.type=IterBasedTrainLoop."
             )
         del self.dataloader_iterator  # it began at step 0, before any checkpoint was read
-        seed = [runner.seed]
-        broadcast_object_list(seed)
-        sampler.seed, sampler.start = seed[0], self._iter * (self.dataloader.batch_size or 1)
-        self._bind_phrases()
+        sampler.seed, sampler.start = runner.seed, self._iter * (self.dataloader.batch_size or 1)
         runner.call_hook("before_train")
         runner.call_hook("before_train_epoch")
-        if self._validation_is_due():  # the interrupted run may not have finished it
-            runner.val_loop.run()
+        self._validate_if_due()  # an interrupted run may not have finished it
 
-        if detector_of(runner).device.type == "cpu":
-            reuse_large_blocks()
         batches = iter(self.dataloader)
         steps = range(self._iter, self._max_iters)
         is_silent = runner.logger.handlers[0].level > logging.INFO
         runner.model.train()
-        for step in progress(steps, "Training") if is_silent else steps:
-            batch = next(batches)
-            state = np.random.SeedSequence([seed[0], step, runner.rank]).generate_state(1)
-            torch.manual_seed(int(state[0]))
-            self.run_iter(batch)
-            if self._iter % _STEPS_PER_RELEASE == 0:
-                release_free_memory()
-            if self._validation_is_due():
-                runner.val_loop.run()
-                runner.model.train()
+        for _ in progress(steps, "Training") if is_silent else steps:
+            self.run_iter(next(batches))
+            self._validate_if_due()
             if self.stop_training:
                 break
         del batches
         runner.call_hook("after_train_epoch")
         runner.call_hook("after_train")
         return runner.model
-
-    def run_iter(self, data_batch: Any) -> None:
-        runner, step = self.runner, self._iter
-        runner.call_hook("before_train_iter", batch_idx=step, data_batch=data_batch)
-        losses = runner.model.train_step(data_batch, optim_wrapper=runner.optim_wrapper)
-        if not losses["loss"].isfinite():
-            raise TrainingDiverged(
-                f"The loss is {losses['loss'].item()} at iteration {step + 1}. Earlier checkpoints "
-                "are untouched. Lower the learning rate and start again."
-            )
-        runner.call_hook("after_train_iter", batch_idx=step, data_batch=data_batch, outputs=losses)
-        self._iter += 1

@@ -20,7 +20,9 @@ class CompositeOptimizer(Optimizer):
     def __init__(self, members: Sequence[Optimizer]) -> None:
         self.members = members
         groups = [group for member in members for group in member.param_groups]
-        super().__init__(groups, {"lr": groups[0]["lr"]})
+        # Schedulers of momentum look here for what every group has.
+        shared = set.intersection(*(set(member.defaults) for member in members))
+        super().__init__(groups, {key: members[0].defaults[key] for key in shared})
 
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for member in self.members:
@@ -54,22 +56,23 @@ class CompositeOptimizerConstructor:
 
     def __call__(self, model: Any) -> OptimWrapper:
         model = model.module if is_model_wrapper(model) else model
-        configs = {c.get("prefix", ""): dict(c) for c in self.optimizers.values()}
-        parameters: dict[str, list[nn.Parameter]] = {prefix: [] for prefix in configs}
+        parts = {config.get("prefix", ""): part for part, config in self.optimizers.items()}
+        parameters: dict[str, list[nn.Parameter]] = {part: [] for part in parts.values()}
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
-                prefixes = [prefix for prefix in configs if name.startswith(prefix)]
+                prefixes = [prefix for prefix in parts if name.startswith(prefix)]
                 if not prefixes:
                     raise InputError(f"No optimizer's prefix matches the parameter {name}.")
-                parameters[max(prefixes, key=len)].append(parameter)
-        members = []
-        for prefix, config in configs.items():
-            config.pop("prefix", None)
-            if config["type"] in _FUSABLE:
-                config.setdefault("fused", True)
-            if parameters[prefix]:
-                members.append(
-                    OPTIMIZERS.build(config, default_args={"params": parameters[prefix]})
-                )
+                parameters[parts[max(prefixes, key=len)]].append(parameter)
+        members = [self._build(part, owned) for part, owned in parameters.items() if owned]
         optimizer = CompositeOptimizer(members)
-        return OPTIM_WRAPPERS.build(self.wrapper, default_args={"optimizer": optimizer})
+        wrapper = OPTIM_WRAPPERS.build(self.wrapper, default_args={"optimizer": optimizer})
+        wrapper.base_param_settings = None  # parts have no common "base_lr" to log
+        return wrapper
+
+    def _build(self, part: str, parameters: list[nn.Parameter]) -> Optimizer:
+        config = {key: value for key, value in self.optimizers[part].items() if key != "prefix"}
+        if config["type"] in _FUSABLE:
+            config.setdefault("fused", True)
+        group = {"params": parameters, "part": part}  # the log names each rate by its part
+        return OPTIMIZERS.build(config, default_args={"params": [group]})

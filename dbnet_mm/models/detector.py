@@ -30,11 +30,11 @@ from dbnet_mm.models.structures import ImageBatch, Regions, Truths, take_phrases
 from dbnet_mm.ops.boxes import Boxes, pad_boxes
 from dbnet_mm.utils.errors import InputError
 
-_TRAIN_DEFAULTS = {
+TRAIN_DEFAULTS = {
     "assigner": {"type": "RegionTextAssigner"},
     "sampler": {"type": "RegionTextSampler"},
 }
-_TEST_DEFAULTS = {"nms_iou": PAPER_NMS_IOU, "score_thr": 0.0, "max_per_phrase": None}
+TEST_DEFAULTS = {"nms_iou": PAPER_NMS_IOU, "score_thr": 0.0, "max_per_phrase": None}
 
 
 def _with_defaults(name: str, given: dict | None, defaults: dict) -> dict[str, Any]:
@@ -91,10 +91,10 @@ class DBNetDetector(BaseModel):
         )
         self.phrase_cache = PhraseCache()
 
-        train_cfg = _with_defaults("train_cfg", train_cfg, _TRAIN_DEFAULTS)
+        train_cfg = _with_defaults("train_cfg", train_cfg, TRAIN_DEFAULTS)
         self.assigner = build(train_cfg["assigner"], TASK_UTILS)
         self.sampler = build(train_cfg["sampler"], TASK_UTILS)
-        self.test_cfg = _with_defaults("test_cfg", test_cfg, _TEST_DEFAULTS)
+        self.test_cfg = _with_defaults("test_cfg", test_cfg, TEST_DEFAULTS)
 
         self.frozen = tuple(frozen)
         for name in self.frozen:

@@ -16,17 +16,57 @@ _FORMAT_1_SETTINGS = {
 }
 
 
+def _name_the_extractor(pathway: dict) -> None:
+    """Format 1 chose the pooling by a word, where there is now an RoI extractor."""
+    pooling = str(pathway.pop("pooling", "max"))
+    pathway["roi_extractor"] = {"type": _EXTRACTOR_OF_POOLING.get(pooling, pooling)}
+
+
 def migrate_card(card: Any) -> Any:
     """The content of a ``model.json``, in today's format. A malformed one is left as it is."""
     if not isinstance(card, dict) or card.get("format_version", 1) != 1:
         return card
     card = copy.deepcopy(card) | {"format_version": CARD_VERSION}
     match card:
-        # Format 1 chose the pooling by a word, where there is now an RoI extractor.
         case {"model": {"region_pathway": {"type": "ConvRegionPathway"} as pathway}}:
-            pooling = str(pathway.pop("pooling", "max"))
-            pathway["roi_extractor"] = {"type": _EXTRACTOR_OF_POOLING.get(pooling, pooling)}
+            _name_the_extractor(pathway)
     for name, meaningful in _FORMAT_1_SETTINGS.items():
         if isinstance(card.get("model"), dict) and isinstance(card["model"].get(name), dict):
             card["model"][name] = {k: v for k, v in card["model"][name].items() if k in meaningful}
     return card
+
+
+def _move_rates_to_schedulers(hook: dict, schedulers: list[dict]) -> list[dict]:
+    """``PhaseScheduleHook`` used to set the rates too. Its settings win over inherited ones."""
+    moved: dict[str, list[dict]] = {}
+    if "warmup" in hook:
+        moved["WarmupLR"] = [{"steps": hook.pop("warmup")}]
+    if "cosine" in hook:
+        moved["CosineAnnealingLR"] = [{}] if hook.pop("cosine") else []
+    start, scale = 0.0, 1.0
+    if any("lr_scale" in phase for phase in hook.get("phases", ())):
+        steps = moved["RelativeMultiStepLR"] = []
+        for phase in hook["phases"]:
+            if (new := phase.pop("lr_scale", 1.0)) != scale:
+                steps.append({"milestones": [start], "gamma": new / scale})
+            start, scale = phase.get("until", 1.0), new
+    kept = [scheduler for scheduler in schedulers if scheduler["type"] not in moved]
+    return kept + [
+        {"type": name, **settings, "by_epoch": False}
+        for name, each in moved.items()
+        for settings in each
+    ]
+
+
+def migrate_config(config: Any) -> None:
+    """Update in place a run's config from format 1, so that its checkpoints resume with it."""
+    hooks = config.get("default_hooks") or {}
+    if hook := hooks.get("schedule"):
+        before = config.get("param_scheduler") or []
+        before = [before] if isinstance(before, dict) else list(before)
+        if (schedulers := _move_rates_to_schedulers(hook, before)) != before:
+            config["param_scheduler"] = schedulers
+    if "precision" in (hooks.get("model_folder") or {}):
+        hooks["model_folder"]["target_precision"] = hooks["model_folder"].pop("precision")
+    if "pooling" in (pathway := (config.get("model") or {}).get("region_pathway") or {}):
+        _name_the_extractor(pathway)

@@ -39,7 +39,8 @@ class ModelCard(msgspec.Struct):
     format_version: int = CARD_VERSION
     threshold: float | None = None
     calibration: dict[str, Any] | None = None  # how the threshold was chosen
-    trained_on: list[str] = []  # identifies the data, so that a test can hold its images out
+    trained_on: list[str] = []  # marks of the annotation files, from cards of format 1
+    trained_photos: str = ""  # digests of the photos, so that a test can leave them out
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The test, evaluate, calibrate and browse commands on a trained model."""
+"""The test, evaluate and calibrate commands on a trained model."""
 
 import json
 import pickle
@@ -9,9 +9,7 @@ import numpy as np
 from helpers import options, run, write
 from scipy.io import savemat
 
-from dbnet_mm.apis.testing import held_out_split
 from dbnet_mm.data.tables.cache import open_table
-from dbnet_mm.engine.checkpoints import data_marks
 from dbnet_mm.storage.model_folder import open_model
 
 
@@ -74,21 +72,6 @@ def test_an_unreadable_image_is_a_miss(model, scenes, tmp_path):
     assert damaged["localization"]["recall"][4][0] < whole["recall"][4][0] - 0.1
 
 
-def test_an_unsplit_source_is_tested_whole_unless_trained_on(model, scenes, tmp_path):
-    data = shutil.copytree(scenes, tmp_path / "data")
-    (data / "splits.json").unlink()
-    table, stored = open_table(data), open_model(model)
-    assert held_out_split(table, stored) == "all"
-    stored.card.trained_on = data_marks(table)
-    assert held_out_split(table, stored) == "test"
-
-
-def test_inputs_are_not_overwritten(model, scenes):
-    before = (scenes / "splits.json").read_text()
-    assert run("test", "dbnet_demo", model, "--data", scenes, "--json", scenes / "splits.json") == 1
-    assert (scenes / "splits.json").read_text() == before
-
-
 def test_a_calibrated_threshold_holds_on_unseen_scenes(model, demo_dir, tmp_path):
     from dbnet_mm.apis.config import load_config
     from dbnet_mm.apis.data_options import DataOptions
@@ -107,8 +90,3 @@ def test_a_calibrated_threshold_holds_on_unseen_scenes(model, demo_dir, tmp_path
     assert run("calibrate", "--model", model, "--data", data, "--out", "new") == 1
     assert run("calibrate", "--model", "new", "--data", data) == 0
     assert open_model("new").card.calibration["goal"] == "best F1"
-
-
-def test_the_browser_draws_labelled_regions(scenes):
-    assert run("browse", "dbnet_demo", "--data", scenes, "--output-dir", "b", "--show-num", 3) == 0
-    assert len(list(Path("b").glob("*_labels.jpg"))) == 3

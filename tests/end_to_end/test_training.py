@@ -6,28 +6,27 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
-from helpers import ROOT, options, run, save_image, write, write_genome
-from mmengine.runner import Runner
-from safetensors.torch import load_file
+from helpers import ROOT, options, run, write
+from short_runs import assert_same_weights, train
 
-from dbnet_mm.apis.config import load_config, point_at_data
-from dbnet_mm.apis.data_options import DataOptions
 from dbnet_mm.data.dataset import VisualGenomePhraseDataset
-from dbnet_mm.engine.schedule import PhaseScheduleHook
 
-# The paper's phases and optimizers, with flips and dropout, on the demo's small model.
+# The paper's phases and optimizers, with flips, sizes and dropout, on the demo's small model.
 PHASED = """
 _base_ = '{{$DBNET_MM_CONFIGS:configs}}/dbnet_demo.py'
 custom_imports = dict(imports=['dbnet_mm.plugin', 'spies'])
 model = dict(head=dict(dropout=0.3))
 train_cfg = dict(max_iters=12, val_interval=8)
 train_dataloader = dict(batch_size=2, num_workers=1, dataset=dict(
-    pipeline=[dict(type='PhraseSafeFlip'), dict(type='PackPhraseInputs')]))
+    pipeline=[dict(type='PhraseSafeFlip'),
+        dict(type='RandomChoiceResize', scales=[(96, 72), (128, 96)], keep_ratio=True),
+        dict(type='PackPhraseInputs')]))
 optim_wrapper = dict(optimizer=dict(
     visual=dict(prefix='region_pathway.backbone', type='SGD', lr=1e-2, momentum=0.9)))
 default_hooks = dict(checkpoint=dict(interval=2), schedule=dict(phases=[
-    dict(until=1 / 4, freeze=['region_pathway.backbone']), dict(until=2 / 3), dict(lr_scale=0.1)]))
+    dict(until=1 / 4, freeze=['region_pathway.backbone'])]))
+param_scheduler = [dict(type='WarmupLR', steps=3, by_epoch=False),
+    dict(type='RelativeMultiStepLR', milestones=[2 / 3], by_epoch=False)]
 custom_hooks = [dict(type='SpyHook')]
 find_unused_parameters = True
 log_level = 'WARNING'
@@ -63,24 +62,12 @@ class SpyHook(Hook):
 def phased(tmp_path, monkeypatch):
     write(tmp_path / "spies.py", SPIES)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("PYTHON", sys.executable)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         monkeypatch.setenv("PORT", str(probe.getsockname()[1]))
     return write(tmp_path / "phased.py", PHASED)
-
-
-def train(data, *flags, **settings):
-    settings = {"train_cfg__max_iters": 4, "log_level": "WARNING"} | settings
-    return run(
-        "train", "dbnet_demo", "--data", data, "--work-dir", "run", *flags, *options(**settings)
-    )
-
-
-def assert_same_weights(first, second):
-    a, b = (load_file(Path(folder, "model/model.safetensors")) for folder in (first, second))
-    torch.testing.assert_close(a, b, atol=0, rtol=0)
 
 
 def test_the_demo_learns_and_reads_the_text(demo_dir):
@@ -89,14 +76,6 @@ def test_the_demo_learns_and_reads_the_text(demo_dir):
     assert recall >= 0.95
     assert metrics["shuffled_phrases"]["localization"]["recall"][4][0] < recall - 0.1
     assert (demo_dir / "results.png").is_file() and (demo_dir / "calibration.png").is_file()
-
-
-def test_the_papers_schedule():
-    settings = load_config("dbnet_vgg16_vg").default_hooks.schedule
-    hook = PhaseScheduleHook(settings.phases)
-    steps = 0, 49_999, 50_000, 199_999, 200_000, 299_999
-    assert [hook.phase_at(step, 300_000) for step in steps] == [0, 0, 1, 1, 2, 2]
-    assert [hook.lr_scale_at(step, 3) for step in range(3)] == [1, 1, 0.1]
 
 
 def test_a_killed_run_resumes_to_the_same_weights(phased, scenes, monkeypatch):
@@ -157,90 +136,11 @@ def test_ranks_measure_what_one_process_does(phased, scenes, model, monkeypatch)
             assert Path(file.format(name)).read_text() == Path(file.format("one")).read_text()
 
 
-def test_a_diverging_run_keeps_its_checkpoint(scenes, capsys):
-    assert train(scenes) == 0
-    checkpoint = torch.load("run/iter_4.pth", weights_only=True)
-    checkpoint["optimizer"]["members"][0]["param_groups"][0]["initial_lr"] = 1e38
-    torch.save(checkpoint, "run/iter_4.pth")
-    for interval in (1, 100):  # caught in the weights, and in the loss
-        settings = {"train_cfg__max_iters": 9, "default_hooks__checkpoint__interval": interval}
-        assert train(scenes, "--resume", **settings) == 1
-        assert "Earlier checkpoints are untouched" in capsys.readouterr().err
-        for path in Path("run").glob("*.pth"):
-            weights = torch.load(path, weights_only=True)["state_dict"].values()
-            assert all(value.isfinite().all() for value in weights)
-
-
-def test_a_second_run_keeps_the_first_model(scenes):
-    assert train(scenes) == 0
-    first = Path("run/model/model.safetensors").read_bytes()
-    assert train(scenes, load_from="run/model", train_cfg__max_iters=2) == 0
-    assert [p.read_bytes() for p in Path("run").glob("earlier_*/model/*.safetensors")] == [first]
-    assert [p.name for p in Path("run").glob("*.pth")] == ["iter_2.pth"]
-
-
-def test_batches_without_regions_train_without_nan(tmp_path):
-    images = {1: [("a dog", 1, 1, 20, 20)], 2: [], 3: [], 4: [("outside", 900, 900, 5, 5)], 5: []}
-    data = write_genome(tmp_path / "data", images, {"train": list(images)})
-    write(data / "images/5.jpg", "not a photo")
-    assert (
-        train(data, train_dataloader__batch_size=1, model__train_cfg__sampler__num_outside=0) == 0
-    )
-    assert all(w.isfinite().all() for w in load_file("run/model/model.safetensors").values())
-
-
-def test_three_lines_of_odvg_train_and_test(tmp_path, capsys):
-    regions = [
-        [],
-        [["cups", [[1, 1, 20, 20], [30, 9, 50, 40]]]],
-        [["x", [9, 9, 2, 2]], ["cups", [5, 5, 30, 30]]],
-    ]
-    lines = []
-    for number, found in enumerate(regions):
-        save_image(tmp_path / f"{number}.jpg")
-        grounding = {"regions": [{"phrase": phrase, "bbox": box} for phrase, box in found]}
-        lines.append(json.dumps({"filename": f"{number}.jpg", "grounding": grounding}))
-    data = write(tmp_path / "data.jsonl", "\n".join(lines))
-    assert train(data, log_level="INFO") == 0
-    assert "Empty boxes (left out): 1\n    line 3, image 2.jpg" in capsys.readouterr().out
-    assert train(data, "--val-data", data) == 0
-    other = write(tmp_path / "other.jsonl", "\n".join(lines[1:]))
-    assert run("test", "dbnet_demo", "run", "--data", other, "--json", "m.json") == 0
-    assert json.loads(Path("m.json").read_text())["localization"]["num_queries"] == 2
-
-
 def test_the_best_model_may_be_the_starting_one(scenes, model, capsys):
-    settings = {"optim_wrapper__optimizer__rest__lr": 0.1, "log_level": "INFO"}
+    settings = {"optim_wrapper__optimizer__rest__lr": 0.1}
     assert (
         train(scenes, load_from=model, default_hooks__model_folder__keep_best=True, **settings) == 0
     )
     assert_same_weights("run", model.parent)
     printed = capsys.readouterr().out
     assert "Before training (iteration 0)" in printed and "Kept model (iteration 0)" in printed
-
-
-class Payload:
-    def __reduce__(self):
-        return os.mkdir, ("ran",)
-
-
-def test_checkpoints_run_no_code(scenes, capsys):
-    assert train(scenes) == 0
-    checkpoint = torch.load("run/iter_4.pth", weights_only=True)
-    checkpoint["meta"]["config"] = "import os; os.mkdir('ran')"
-    torch.save(checkpoint, "with_config.pth")
-    assert train(scenes, "--resume", "with_config.pth", train_cfg__max_iters=5) == 0
-    torch.save(checkpoint | {"extra": Payload()}, "bad.pth")
-    assert train(scenes, "--resume", "bad.pth") == train(scenes, load_from="bad.pth") == 1
-    assert run("test", "dbnet_demo", "bad.pth", "--data", scenes) == 1
-    assert run("detect", scenes / "images/1.png", "--text", "a", "--model", "bad.pth") == 1
-    assert capsys.readouterr().err.count("could run code") == 4
-    assert not Path("ran").exists()
-
-
-def test_the_standard_runner_needs_only_the_config(scenes):
-    cfg = load_config("dbnet_demo", {"train_cfg.max_iters": 2, "log_level": "WARNING"})
-    point_at_data(cfg, DataOptions(str(scenes)))
-    runner = Runner.from_cfg(cfg)
-    runner.train()
-    assert 0 <= runner.test()["phrase/recall@0.5"] <= 1

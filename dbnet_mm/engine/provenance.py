@@ -1,0 +1,59 @@
+"""Which photos a model was trained on, so that no test takes them for unseen ones."""
+
+import base64
+import binascii
+import hashlib
+import json
+from typing import Any
+
+import numpy as np
+from mmengine.runner import Runner
+
+from dbnet_mm.data.tables.table import PhraseTable
+from dbnet_mm.storage.model_folder import ModelCard
+from dbnet_mm.utils.errors import InputError
+
+_STARTING_CARD = "dbnet_mm/starting_card"
+_DIGEST = np.dtype("<u8")
+
+
+def pack_digests(digests: np.ndarray) -> str:
+    """A set of photos as text, at 11 characters a photo. Unreadable ones have the digest 0."""
+    return base64.b64encode(np.unique(digests[digests != 0]).astype(_DIGEST).tobytes()).decode()
+
+
+def trained_digests(card: ModelCard) -> np.ndarray:
+    try:
+        return np.frombuffer(base64.b64decode(card.trained_photos, validate=True), _DIGEST)
+    except (binascii.Error, ValueError):
+        raise InputError("The model's list of trained_photos is damaged.") from None
+
+
+def trained_mask(table: PhraseTable, card: ModelCard) -> np.ndarray:
+    """(N,) bool: the photos of ``table`` that the model was trained on."""
+    mask = np.isin(table.image_digests, trained_digests(card))
+    # A card of format 1 knows only the annotations' digest and their place.
+    place = hashlib.sha256(repr(table.info.source).encode()).hexdigest()[:32]
+    if {table.info.digest, place} & set(card.trained_on):
+        mask[table.split_images("train")] = True
+    return mask
+
+
+def remember_start(runner: Runner, card: ModelCard) -> None:
+    runner.message_hub.update_info(_STARTING_CARD, card, resumed=False)
+
+
+def starting_card(runner: Runner) -> ModelCard | None:
+    """The card of the weights that the run loaded, if they had one."""
+    return runner.message_hub.get_info(_STARTING_CARD)
+
+
+def card_of(runner: Runner, trained: bool = True) -> ModelCard:
+    """The card of the run's model. It has also seen whatever its starting weights had."""
+    config = json.loads(json.dumps(runner.cfg.model, default=lambda type: type.__name__))
+    start = starting_card(runner) or ModelCard({})
+    digests = trained_digests(start)
+    if trained:
+        dataset: Any = runner.train_dataloader.dataset
+        digests = np.concatenate([digests, dataset.table.image_digests[dataset.images]])
+    return ModelCard(config, trained_on=start.trained_on, trained_photos=pack_digests(digests))
