@@ -8,9 +8,8 @@ import numpy as np
 from dbnet_mm.data.tables.cache import open_table
 from dbnet_mm.data.tables.queries import LEVELS, query_sets
 from dbnet_mm.data.tables.table import PhraseTable
-from dbnet_mm.evaluation.file_scoring import score_file
 from dbnet_mm.evaluation.protocol_files import PROTOCOL_FOLDER, Origin, read_origin
-from dbnet_mm.evaluation.result_files import result_file
+from dbnet_mm.evaluation.result_files import result_file, score_file
 from dbnet_mm.evaluation.scoring import Scores
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import PathLike, write_json

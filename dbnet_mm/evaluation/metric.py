@@ -1,19 +1,21 @@
-"""The mmengine metric."""
+"""The mmengine metric: scoring images, and writing their results, on any number of ranks."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from mmdet.registry import METRICS
-from mmengine.dist import all_gather_object, get_rank
+from mmengine.dist import all_gather_object, barrier, get_rank
 from mmengine.evaluator import BaseMetric
 from mmengine.logging import print_log
 
+from dbnet_mm.data.tables.queries import ImageQueries, in_level
 from dbnet_mm.evaluation.matching import Detections, Matches, match_image
-from dbnet_mm.evaluation.result_files import as_written
-from dbnet_mm.evaluation.result_writer import ResultWriter
+from dbnet_mm.evaluation.result_files import as_written, format_lines, result_file
 from dbnet_mm.evaluation.scoring import Scores
 from dbnet_mm.evaluation.tables import format_scores, headline
 from dbnet_mm.utils.heap import release_free_memory
@@ -22,12 +24,60 @@ _IMAGES_PER_RELEASE = 20
 
 
 def _detections(predictions: dict, queries: int) -> Detections:
+    """mmdet's predictions, grouped by query and best first. Our own come in that order."""
     labels, scores, boxes = (predictions[k].cpu().numpy() for k in ("labels", "scores", "bboxes"))
     next_label, rising = np.diff(labels), scores[1:] > scores[:-1]
     if (next_label < 0).any() or (rising & (next_label == 0)).any():
         order = np.lexsort((-scores, labels))
         labels, scores, boxes = labels[order], scores[order], boxes[order]
     return as_written(Detections(np.searchsorted(labels, np.arange(queries + 1)), boxes, scores))
+
+
+class ResultWriter:
+    """Writes result files. Each rank appends to its own parts in ``folder``, which all share."""
+
+    def __init__(self, folder: Path, levels: Iterable[int]) -> None:
+        self.folder = folder
+        # By level, for each image: its place in the split, and its start and size in the part.
+        self._blocks: dict[int, list[tuple[int, int, int]]] = {level: [] for level in levels}
+
+    def _part(self, level: int, rank: int) -> Path:
+        return self.folder / f"level_{level}.rank{rank}"
+
+    def add(self, queries: ImageQueries, detections: Detections) -> None:
+        lines = format_lines(queries.phrase_ids, detections)
+        for level, blocks in self._blocks.items():
+            block = "".join(compress(lines, in_level(queries.levels, level)))
+            with self._part(level, get_rank()).open("ab") as part:
+                start = part.tell()
+                size = part.write(f"{queries.image_id}:\n{block}".encode()) if block else 0
+            blocks.append((queries.order, start, size))
+
+    def finish(self) -> None:
+        """Join the parts in the order of the split, each image once. All ranks must call it."""
+        by_rank = all_gather_object(self._blocks)
+        if get_rank() == 0:
+            for level in self._blocks:
+                self._join(level, [blocks[level] for blocks in by_rank])
+        barrier()
+
+    def _join(self, level: int, by_rank: list[list[tuple[int, int, int]]]) -> None:
+        target = result_file(self.folder, level)
+        if len(by_rank) == 1 and by_rank[0] == sorted(by_rank[0]):
+            self._part(level, 0).rename(target)
+            return
+        places: dict[int, tuple[int, int, int]] = {}
+        for rank, blocks in enumerate(by_rank):
+            for order, start, size in blocks:
+                places.setdefault(order, (rank, start, size))
+        paths = [self._part(level, rank) for rank in range(len(by_rank))]
+        with ExitStack() as stack, target.open("wb") as joined:
+            parts = [stack.enter_context(path.open("ab+")) for path in paths]
+            for _, (rank, start, size) in sorted(places.items()):
+                parts[rank].seek(start)
+                joined.write(parts[rank].read(size))
+        for path in paths:
+            path.unlink()
 
 
 @METRICS.register_module()

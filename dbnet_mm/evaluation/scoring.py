@@ -71,16 +71,17 @@ class Scores:
         phrase_order, positives, queries, absent = _phrase_totals(images, level, gather)
         hits = Hits.join(gather(Hits.join([hits_of(image, level) for image in images])))
         above = sum(gather(count_above(images, level, hits, phrase_order))) + hits.ties
+        overall, in_phrase = above
         phrases = phrase_order(hits.phrase_ids)
 
         mean_ap, global_ap = [], []
         for true, threshold in zip(hits.flags.T, DETECTION_IOUS, strict=True):
-            per_phrase = average_precisions(phrases[true], above[1, true], positives)
+            per_phrase = average_precisions(phrases[true], in_phrase[true], positives)
             mean_ap.append(float(per_phrase.sum() / max(np.count_nonzero(positives), 1)))
-            total = positives.sum(keepdims=True)
-            global_ap.append(float(average_precisions(phrases[true] * 0, above[0, true], total)[0]))
-            order = np.argsort(above[0, true])
-            curve = Curve(hits.scores[true][order], above[0, true][order] + 1, int(total[0]))
+            total, one_group = positives.sum(keepdims=True), np.zeros(true.sum(), int)
+            global_ap.append(float(average_precisions(one_group, overall[true], total)[0]))
+            order = np.argsort(overall[true])
+            curve = Curve(hits.scores[true][order], overall[true][order] + 1, int(total[0]))
             self.curves[level, threshold] = curve
         self.detection[f"level_{level}"] = {
             "mAP": mean_ap,
@@ -110,11 +111,14 @@ def average_precisions(groups: np.ndarray, above: np.ndarray, positives: np.ndar
     """All-point interpolated AP of each group.
 
     True box i belongs to ``groups[i]`` and has ``above[i]`` of that group's boxes before it.
+    ``positives`` counts each group's truths. Every true box adds, divided by that count, the best
+    precision at its own place or any later one.
     """
     order = np.lexsort((above, groups))
     groups, above = groups[order], above[order]
     found = np.arange(1, len(groups) + 1) - np.searchsorted(groups, groups)
-    # A running maximum from the end, on integer codes so that it restarts exactly at each group.
+    # That is a running maximum from the end, which must restart at each group. Precisions become
+    # integer codes, and each group's are lowered below all of the group before it.
     values, codes = np.unique(found / (above + 1), return_inverse=True)
     lift = groups * len(values)
     envelope = values[np.maximum.accumulate((codes - lift)[::-1])[::-1] + lift]

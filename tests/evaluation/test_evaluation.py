@@ -16,6 +16,7 @@ from dbnet_mm.evaluation.scoring import Curve, Scores
 from dbnet_mm.utils.errors import InputError
 
 CASES = sorted((ROOT / "tests/cases").glob("case_*"))
+RELEASED = ROOT / "tests/evaluation/released"
 A, B = [1, 1, 10, 10], [21, 21, 30, 30]  # as in result files
 
 
@@ -35,6 +36,12 @@ def test_equals_the_official_evaluator(case, tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("plots/*.png"))) == 2
     monkeypatch.setattr(ranking, "_CHUNK_BOXES", 300)
     assert_official(evaluate(case, case).as_json(), case)
+
+
+@pytest.mark.parametrize("source", [None, RELEASED / "scenes"])
+def test_results_of_the_first_release_give_the_same_figures(source):
+    figures = evaluate(RELEASED / "results", source).as_json()
+    assert json.loads(json.dumps(figures)) == json.loads((RELEASED / "expected.json").read_text())
 
 
 def test_result_files_as_people_save_them(tmp_path):
@@ -175,6 +182,16 @@ def test_ap_equals_a_literal_reading(seed, monkeypatch):
     per_phrase = [ap_of([e for e in entries if e[0] == str(id)]) for id in ids]
     assert ours.detection["level_0"]["mAP"][1] == pytest.approx(np.mean(per_phrase), abs=1e-12)
     assert ours.detection["level_0"]["gAP"][1] == pytest.approx(ap_of(entries), abs=1e-12)
+
+
+def test_the_worked_example_of_matching():
+    truths, ids = np.array([[0, 0, 100, 10], [20, 0, 150, 10]], "f4"), np.array([1, 1])
+    queries = ImageQueries(0, 0, ids[:1], np.ones(1, "u1"), truths, ids, ids < 0)
+    spans = (0, 80), (0, 120), (100, 150), (70, 150)
+    boxes = np.array([[x1, 0, x2, 10] for x1, x2 in spans], "f4")
+    scores = np.array([0.9, 0.8, 0.7, 0.6], "f4")
+    matches = match_image(queries, Detections(np.array([0, 4]), boxes, scores))
+    assert matches.hits[matches.hit_flags[:, 1]].tolist() == [0, 3]
 
 
 def test_a_box_in_a_crowd_is_neither_true_nor_false():
