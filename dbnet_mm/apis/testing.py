@@ -22,7 +22,7 @@ from dbnet_mm.data.tables.queries import LEVELS
 from dbnet_mm.data.tables.table import PhraseTable
 from dbnet_mm.engine.provenance import trained_mask
 from dbnet_mm.engine.runner import DBNetRunner
-from dbnet_mm.engine.validation import scores_of
+from dbnet_mm.engine.validation import metric_of, scores_of
 from dbnet_mm.evaluation.protocol_files import ORIGIN_FILE, PROTOCOL_FOLDER, write_protocol
 from dbnet_mm.evaluation.result_files import result_file
 from dbnet_mm.evaluation.scoring import Scores
@@ -224,6 +224,7 @@ def run_test(
             runner = _build_runner(cfg, detector, dataset, stage, launcher)
             loop: Any = runner.test_loop
         detector.for_inference()
+        metric_of(loop).threshold = model.card.detect_threshold
         tested = loop.dataloader.dataset
         log_data(runner, table, tested.images)
         runner.logger.info(f"Testing {model.name} on {len(tested):,} images ({tested.split})")

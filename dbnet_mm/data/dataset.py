@@ -99,6 +99,9 @@ class VisualGenomePhraseDataset(Dataset):
             if not self.queries.levels.any():
                 raise InputError(f"{table.info.source}: the {self.split} split has no regions.")
             self.metainfo.update(level=self.level, official_queries=self.queries.official)
+            if table.info.has_classes:
+                names = zip(table.phrase_ids.tolist(), table.phrases, strict=True)
+                self.metainfo.update(class_names=dict(names))
             if self.shuffle_phrases:
                 self._asked = np.unique(self.queries.phrases.values)
                 self._shuffled = np.random.default_rng(self.seed).permutation(self._asked)

@@ -26,7 +26,7 @@ from dbnet_mm.engine.work_folder import (
 from dbnet_mm.evaluation.calibration import calibrate_scores
 from dbnet_mm.evaluation.metric import PhraseMetric
 from dbnet_mm.evaluation.scoring import Scores
-from dbnet_mm.evaluation.tables import headline
+from dbnet_mm.evaluation.tables import format_classes, headline
 from dbnet_mm.models import DBNetDetector
 from dbnet_mm.storage.model_folder import CARD_FILE, open_model, save_model
 from dbnet_mm.utils.errors import InputError
@@ -44,12 +44,17 @@ class History(msgspec.Struct):
     kept: str | None = None  # the step of the model in the folder
     threshold: str | None = None  # what there is to say about it
     stored_threshold: float | None = None  # tells whether the user has calibrated since
+    classes: dict[str, str] = {}  # by step: COCO's figures as text, for data with classes
     data: str | None = None  # the digest of the validation annotations
+
+
+def metric_of(loop: Any) -> PhraseMetric:
+    return next(m for m in loop.evaluator.metrics if isinstance(m, PhraseMetric))
 
 
 def scores_of(loop: Any) -> Scores:
     """What a validation or test loop measured last."""
-    return next(m.scores for m in loop.evaluator.metrics if isinstance(m, PhraseMetric))
+    return metric_of(loop).scores
 
 
 def _figures(scores: Scores) -> dict[str, float]:
@@ -167,6 +172,8 @@ class ModelFolderHook(Hook):
                 card.threshold, card.calibration = calibration.threshold, asdict(calibration)
                 save_calibration_plot(scores, calibration, folder / PLOT_FILE)
                 note = str(calibration)
+        if scores is not None and scores.coco:
+            history.classes[str(runner.iter)] = format_classes(scores.coco, card.detect_threshold)
         save_model(folder / MODEL_FOLDER, model, card)
         history.kept, history.threshold = str(runner.iter), note
         history.stored_threshold = card.threshold
@@ -175,6 +182,10 @@ class ModelFolderHook(Hook):
 
     def _summary(self, folder: Path) -> str:
         history, lines = self._history, [""]
+        if kept := history.classes.get(history.kept or ""):
+            lines += ["On the validation photos, which also chose the model and threshold:", kept]
+            if history.kept != "0" and "0" in history.classes:
+                lines.append(f"Before training: {history.classes['0'].splitlines()[0]}")
         for title, step in (("Before training", "0"), ("Kept model", history.kept)):
             if figures := history.figures.get(step or ""):
                 shown = ", ".join(f"{name} {value:.1%}" for name, value in figures.items())

@@ -14,6 +14,7 @@ from mmengine.evaluator import BaseMetric
 from mmengine.logging import print_log
 
 from dbnet_mm.data.tables.queries import ImageQueries, in_level
+from dbnet_mm.evaluation.classes import PhotoObjects, match_objects, score_classes
 from dbnet_mm.evaluation.matching import Detections, Matches, match_image
 from dbnet_mm.evaluation.result_files import as_written, format_lines, result_file
 from dbnet_mm.evaluation.scoring import Scores
@@ -23,14 +24,17 @@ from dbnet_mm.utils.heap import release_free_memory
 _IMAGES_PER_RELEASE = 20
 
 
-def _detections(predictions: dict, queries: int) -> Detections:
-    """mmdet's predictions, grouped by query and best first. Our own come in that order."""
-    labels, scores, boxes = (predictions[k].cpu().numpy() for k in ("labels", "scores", "bboxes"))
+def _detections(sample: dict, field: str) -> Detections:
+    """A sample's predictions, grouped by query and best first. Our own come in that order."""
+    queries = len(sample["queries"].phrase_ids)
+    if "image_error" in sample:
+        return Detections.none(queries)
+    labels, scores, boxes = (sample[field][k].cpu().numpy() for k in ("labels", "scores", "bboxes"))
     next_label, rising = np.diff(labels), scores[1:] > scores[:-1]
     if (next_label < 0).any() or (rising & (next_label == 0)).any():
         order = np.lexsort((-scores, labels))
         labels, scores, boxes = labels[order], scores[order], boxes[order]
-    return as_written(Detections(np.searchsorted(labels, np.arange(queries + 1)), boxes, scores))
+    return Detections(np.searchsorted(labels, np.arange(queries + 1)), boxes, scores)
 
 
 class ResultWriter:
@@ -84,6 +88,8 @@ class ResultWriter:
 class PhraseMetric(BaseMetric):
     """Recall, median and mean IoU, and mAP and gAP at each level that the dataset asks.
 
+    Data with classes also gets COCO's AP, from each sample's ``pred_objects``.
+
     Each image is matched as it arrives, and only its scores are kept. Ranks never exchange
     those: each counts its own boxes above everyone's true boxes. The full figures of the last
     evaluation are in ``scores``.
@@ -98,6 +104,8 @@ class PhraseMetric(BaseMetric):
     def __init__(self, results_dir: str | None = None, prefix: str | None = None) -> None:
         super().__init__(prefix=prefix)
         self.results_dir = results_dir
+        self.threshold: float | None = None  # the model's; set it for each class's precision
+        self._objects: list[PhotoObjects] = []
         self.scores = Scores()
         self._unreadable: set[str] = set()
         self._writer: ResultWriter | None = None
@@ -117,9 +125,10 @@ class PhraseMetric(BaseMetric):
             if "image_error" in sample:
                 print_log(f"Counted as a miss: {sample['image_error']}", "current", logging.WARNING)
                 self._unreadable.add(sample["image_error"])
-                detections = Detections.none(len(queries.phrase_ids))
-            else:
-                detections = _detections(sample["pred_instances"], len(queries.phrase_ids))
+            if queries.has_classes:
+                objects = match_objects(queries, _detections(sample, "pred_objects"))
+                self._objects.append(objects)
+            detections = as_written(_detections(sample, "pred_instances"))
             self.results.append(match_image(queries, detections))
             if len(self.results) % _IMAGES_PER_RELEASE == 0:
                 release_free_memory()
@@ -138,6 +147,11 @@ class PhraseMetric(BaseMetric):
         scores.note("unreadable images, counted as misses", len(unreadable))
         for level in self._levels:
             scores.add_level(images, level, all_gather_object)
+        objects = {p.queries.order: p for part in all_gather_object(self._objects) for p in part}
+        if objects:
+            names = (self.dataset_meta or {})["class_names"]
+            scores.coco = score_classes([objects[order] for order in sorted(objects)], names)
+            scores.threshold = self.threshold
         self.scores = scores
         print_log("\n" + format_scores(scores), "current")
         return headline(scores)
@@ -147,5 +161,5 @@ class PhraseMetric(BaseMetric):
             writer.finish()
         figures = self.compute_metrics(self.results)
         self.results.clear()
-        self._unreadable, self._writer = set(), None
+        self._objects, self._unreadable, self._writer = [], set(), None
         return {f"{self.prefix}/{name}": value for name, value in figures.items()}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dbnet_mm.data.tables.queries import in_level
+from dbnet_mm.evaluation.classes import ClassScores
 from dbnet_mm.evaluation.matching import DETECTION_IOUS, MAX_RANK, Matches
 from dbnet_mm.evaluation.ranking import Hits, PhraseOrder, count_above, hits_of
 
@@ -46,6 +47,8 @@ class Scores:
     curves: dict[tuple[int, float], Curve] = field(default_factory=dict)
     notes: dict[str, int] = field(default_factory=dict)
     official_queries: bool = False
+    coco: ClassScores | None = None  # for data with classes
+    threshold: float | None = None  # the model's, at which each class's boxes are counted
 
     @property
     def levels(self) -> list[int]:
@@ -56,7 +59,8 @@ class Scores:
             self.notes[case] = self.notes.get(case, 0) + int(count)
 
     def as_json(self) -> dict[str, Any]:
-        return {
+        coco = {"coco": self.coco.as_json(self.threshold)} if self.coco else {}
+        return coco | {
             "localization": self.localization,
             "detection": self.detection,
             "query_sets": "official" if self.official_queries else "built",

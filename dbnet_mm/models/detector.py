@@ -23,7 +23,7 @@ from dbnet_mm.models.interfaces import (
     TextEncoder,
 )
 from dbnet_mm.models.phrases.cache import PhraseCache
-from dbnet_mm.models.postprocessing import PAPER_NMS_IOU, Selection, select_boxes
+from dbnet_mm.models.postprocessing import DETECT_NMS_IOU, PAPER_NMS_IOU, Selection, select_boxes
 from dbnet_mm.models.preprocessing import ImagePreprocessor
 from dbnet_mm.models.runtime.precision import PRECISIONS, autocast, store_in_precision
 from dbnet_mm.models.structures import ImageBatch, Regions, Truths, take_phrases
@@ -233,18 +233,21 @@ class DBNetDetector(BaseModel):
 
     @torch.no_grad()
     def predict(self, inputs: Sequence[Tensor], samples: unpack.Samples) -> unpack.Samples:
-        """Sets ``pred_instances``: ``bboxes``, ``scores``, ``labels`` and ``label_names``."""
+        """Sets ``pred_instances``: ``bboxes``, ``scores``, ``labels`` and ``label_names``.
+
+        Data with classes also gets ``pred_objects``: the same at ``detect``'s NMS, for COCO's AP.
+        """
         regions, phrases = self._test_regions(inputs, samples), self._test_phrases(samples)
-        selections = select_boxes(
-            regions.boxes,
-            lambda rows: self._score_each(regions, phrases, rows),
-            max(len(own[0]) for own in phrases),
-            self.test_cfg["nms_iou"],
-            self.test_cfg["score_thr"],
-            self.test_cfg["max_per_phrase"],
-        )
-        for sample, boxes, found in zip(samples, regions.boxes, selections, strict=True):
-            unpack.set_predictions(sample, boxes, found)
+        cfg, count = self.test_cfg, max(len(own[0]) for own in phrases)
+        cuts = {"pred_instances": (cfg["nms_iou"], cfg["score_thr"], cfg["max_per_phrase"])}
+        if unpack.ask_for_classes(samples):
+            cuts["pred_objects"] = DETECT_NMS_IOU, 0.0, None
+        for field, cut in cuts.items():
+            selections = select_boxes(
+                regions.boxes, lambda rows: self._score_each(regions, phrases, rows), count, *cut
+            )
+            for sample, boxes, found in zip(samples, regions.boxes, selections, strict=True):
+                unpack.set_predictions(sample, field, boxes, found)
         return samples
 
     def _test_regions(self, inputs: Sequence[Tensor], samples: unpack.Samples) -> Regions:

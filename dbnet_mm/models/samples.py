@@ -76,14 +76,20 @@ def truths_of(samples: Samples, phrases: PhraseBatch) -> Truths:
     return Truths(xyxy, valid, index, to_device(crowd, xyxy.device))
 
 
-def set_predictions(sample: "DetDataSample", boxes: Tensor, found: Selection) -> None:
+def ask_for_classes(samples: Samples) -> bool:
+    """Whether these are test samples of data with classes."""
+    return "queries" in samples[0] and samples[0].queries.has_classes
+
+
+def set_predictions(sample: "DetDataSample", field: str, boxes: Tensor, found: Selection) -> None:
     """Store what was ``found`` among ``boxes`` (R, 4), undoing a pipeline's resizing."""
     if "scale_factor" in sample:
         boxes = boxes / boxes.new_tensor(sample.scale_factor).repeat(2)
     names = np.array(phrases_of(sample), object)[found.phrases.cpu().numpy()]
-    sample.pred_instances = InstanceData(
+    instances = InstanceData(
         bboxes=boxes[found.regions],
         scores=found.scores,
         labels=found.phrases,
         label_names=names.tolist(),
     )
+    setattr(sample, field, instances)

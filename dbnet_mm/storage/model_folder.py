@@ -42,6 +42,11 @@ class ModelCard(msgspec.Struct):
     trained_on: list[str] = []  # marks of the annotation files, from cards of format 1
     trained_photos: str = ""  # digests of the photos, so that a test can leave them out
 
+    @property
+    def detect_threshold(self) -> float:
+        """The score from which a box counts as found: 0.5 for a model that was not calibrated."""
+        return 0.5 if self.threshold is None else self.threshold
+
 
 @dataclass(frozen=True)
 class StoredModel:

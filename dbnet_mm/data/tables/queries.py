@@ -36,6 +36,7 @@ class ImageQueries(NamedTuple):
     boxes: np.ndarray  # (G, 4)
     box_phrase_ids: np.ndarray  # (G,)
     box_crowd: np.ndarray  # (G,) bool
+    has_classes: bool = False  # then every class is asked, even those that are in no level
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class QuerySets:
             table.boxes[regions].copy(),
             table.phrase_ids[table.region_phrases[regions]],
             table.region_crowd[regions].copy(),
+            table.info.has_classes,
         )
 
 
@@ -118,6 +120,13 @@ def _given_pairs(table: PhraseTable, images: np.ndarray, level: int) -> list[np.
     return pairs if any(found) else None
 
 
+def _class_pairs(table: PhraseTable, images: np.ndarray) -> np.ndarray:
+    """What COCO's AP needs asked besides level 0: every class, wherever it was looked for."""
+    if table.info.federated:
+        return _pairs_of(table.absent_phrases, images)
+    return np.arange(len(table.phrases) * len(images) if table.info.has_classes else 0)
+
+
 def _build(table: PhraseTable, images: np.ndarray, level: int, seed: int) -> dict[str, np.ndarray]:
     count = len(images)
     regions, positions = table.object_rows(images)
@@ -125,7 +134,7 @@ def _build(table: PhraseTable, images: np.ndarray, level: int, seed: int) -> dic
     given = _given_pairs(table, images, level)
     higher = given or (_drawn_pairs(table, images, own, seed) if level else [])
     by_level = [own, *higher[:level]]
-    pairs = np.unique(np.concatenate(by_level))
+    pairs = np.unique(np.concatenate([*by_level, _class_pairs(table, images)]))
     levels = np.zeros(len(pairs), np.uint8)
     for n, members in enumerate(by_level):
         levels[np.searchsorted(pairs, members)] |= 1 << n
@@ -143,7 +152,7 @@ def query_sets(table: PhraseTable, images: np.ndarray, level: int, seed: int = 0
     if level not in LEVELS:
         raise InputError(f"The level must be 0, 1 or 2, not {level!r}.")
     key = hashlib.sha256(images.tobytes() + table.info.stamp.encode()).hexdigest()[:16]
-    path = Path(table.info.folder) / f"queries-{key}-{level}-{seed}.npz"
+    path = Path(table.info.folder) / f"sets-{key}-{level}-{seed}.npz"
     if not path.is_file():
         arrays = _build(table, images, level, seed)
         with atomic_file(path) as draft:
