@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-marked lint
+.PHONY: install link-mim demo test test-marked lint
 
 # mmcv-lite and mmengine ask for the OpenCV build that needs libGL; the headless one replaces it.
 define pip_install
@@ -9,6 +9,7 @@ define pip_install
 	$(BIN)/python -m pip install --quiet --editable "$(1)"
 	$(BIN)/python -m pip uninstall --quiet --yes opencv-python
 	$(BIN)/python -m pip install --quiet --force-reinstall --no-deps opencv-python-headless
+	$(MAKE) --no-print-directory link-mim
 	touch $@
 endef
 
@@ -22,6 +23,15 @@ endef
 	touch .venv/installed
 
 install: .venv/installed
+
+# mim looks for .mim/ in the package's folder, which it takes from the first line of top_level.txt.
+# An editable install has no such folder in site-packages, so that line must lead to the checkout.
+link-mim:
+	@mkdir -p dbnet_mm/.mim
+	@ln -sf ../../configs ../../tools ../../model-index.yml dbnet_mm/.mim/
+	@for info in .venv/lib/python*/site-packages/dbnet_mm-*.dist-info; do \
+		printf '%s\n' "$$PWD/dbnet_mm" dbnet_mm > "$$info/top_level.txt"; \
+	done
 
 demo: .venv/installed
 	$(BIN)/dbnet-mm demo

@@ -21,7 +21,7 @@ _LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 def shipped_configs() -> Path:
     package = Path(__file__).resolve().parent.parent
     installed = package / ".mim" / "configs"
-    return installed if installed.is_dir() else package.parent / "configs"
+    return installed.resolve() if installed.is_dir() else package.parent / "configs"
 
 
 def _find(name: PathLike) -> Path:
