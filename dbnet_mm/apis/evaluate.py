@@ -24,7 +24,7 @@ def _require_match(folder: Path, origin: Origin, stored: PhraseTable, source: Ph
         )
     if source.info.digest == origin.digest and source.info.has_split:
         expected = source.image_ids[source.split_images(origin.split)]
-        if len(np.setxor1d(expected, stored.image_ids)):
+        if len(np.setxor1d(np.setdiff1d(expected, origin.left_out), stored.image_ids)):
             raise InputError(
                 f"The results in {folder} were made on another {origin.split} split than that of "
                 f"{source.info.source}. Name the same split file, or test again."

@@ -239,7 +239,7 @@ def run_test(
             loop.evaluator.metrics.append(DumpDetResults(str(draft)))
         runner.test()
         if stage and is_main_process():
-            write_protocol(stage, tested.queries, tested.split)
+            write_protocol(stage, tested.queries, tested.split, tested.exclude)
 
     scores = scores_of(loop)
     scores.notes |= notes

@@ -4,6 +4,7 @@ They are written in the authors' formats under ``protocol/``, so the official ev
 them too. ``results.json`` says which data they came from.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -26,13 +27,14 @@ class Origin(msgspec.Struct):
     split: str
     level: int
     official_queries: bool
+    left_out: list[int] = []  # ids of the split's images that the model was trained on
 
 
 def _whole(value: float) -> float:
     return int(value) if value.is_integer() else value
 
 
-def write_protocol(folder: Path, sets: QuerySets, split: str) -> None:
+def write_protocol(folder: Path, sets: QuerySets, split: str, left_out: Sequence[int] = ()) -> None:
     table = sets.table
     image_ids = table.image_ids[sets.images].tolist()
     by_image, regions, used = {}, {}, [sets.phrases.values]
@@ -63,7 +65,9 @@ def write_protocol(folder: Path, sets: QuerySets, split: str) -> None:
         asked = {q.image_id: q.phrase_ids[in_level(q.levels, level)].tolist() for q in queries}
         write_json(out / QUERY_FILES[level], asked, indent=None)
     info = table.info
-    origin = Origin(_VERSION, info.source, info.digest, split, sets.level, sets.official)
+    origin = Origin(
+        _VERSION, info.source, info.digest, split, sets.level, sets.official, [*left_out]
+    )
     write_json(folder / ORIGIN_FILE, msgspec.to_builtins(origin))
 
 

@@ -43,6 +43,14 @@ def test_photos_are_recognized_under_any_name(capsys):
     assert scored(cups("mixed", 12, 68)) == (10, 2)
 
 
+def test_results_without_a_copied_photo_can_be_evaluated(scenes):
+    data = shutil.copytree(scenes, Path("data"))
+    shutil.copy(data / "images/1.png", data / "images/36.png")
+    assert train(data, val_dataloader=None) == 0
+    assert scored(data, "--results", "out")[1] == 1
+    assert run("evaluate", "out", "--data", data) == 0
+
+
 def test_the_training_source_gives_only_its_test_photos():
     data = cups("a", 20, 60)
     assert train(data) == 0
