@@ -96,16 +96,21 @@ def test_the_assigner_passes_the_papers_share_of_pairs():
     assert 0.0022 < similar.float().mean() < 0.0030
 
 
-def test_spelling_follows_the_corpus():
+@pytest.fixture
+def dictionary():
     try:
-        dictionary = open_dictionary()
+        return open_dictionary()
     except InputError:
         pytest.skip("Enchant is not installed")
+
+
+def test_spelling_follows_the_corpus(dictionary):
     corpus = {
         "a brown giraffe": 30,
         "a tennis ball": 9,
         "a kiteboard in the street": 40,  # not in the dictionary, but common
-        "a bron girafe": 1,
+        "a bron dog": 1,
+        "a brown girafe": 1,
         "a tennisball": 1,
         "a sign for Stret motors": 1,
         "plate str33t": 1,
@@ -115,6 +120,24 @@ def test_spelling_follows_the_corpus():
         "girafe": "giraffe",
         "tennisball": "tennis ball",
     }
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ("chrome fauce", {"fauce": "faucet"}),  # though 'face' is far more frequent
+        ("smiling fauce", {"fauce": "face"}),
+        ("holdinga kayak", {"holdinga": "holding a"}),
+        ("a fauce", {}),  # both fit
+        ("zebra fauce", {}),  # neither was seen there
+        ("a kayaker", {}),
+        ("a lense", {}),
+    ],
+)
+def test_spelling_needs_a_clear_case_from_the_context(dictionary, typed, expected):
+    corpus = {"smiling face": 300, "chrome faucet": 20, "a face": 20, "a faucet": 20}
+    corpus |= {"holding a kayak": 20, "a dense": 20, "zebra": 20, "other words": 5000, typed: 1}
+    assert find_corrections(list(corpus), list(corpus.values()), dictionary) == expected
 
 
 def test_missing_enchant_gives_the_install_line(monkeypatch):
