@@ -150,6 +150,13 @@ def test_numbers_in_a_split_file_are_ids_only_where_there_are_ids(
     assert f"in no split (not used): {3 - len(keys)}" in table.info.summary
 
 
+def test_a_split_file_may_spell_a_name_as_another_system_does(tmp_path):
+    save_image(tmp_path / "caf\u00e9 1.JPG")
+    write(tmp_path / "splits.json", {"test": ["cafe\u0301\u00a01.jpg"]})
+    table = open_table(write(tmp_path / "a.jsonl", {"filename": "caf\u00e9 1.JPG"}))
+    assert len(table.split_images("test")) == 1
+
+
 def test_a_key_that_is_one_photos_id_and_anothers_name_is_refused(tmp_path):
     write(tmp_path / "splits.json", {"test": ["1"]})
     with pytest.raises(InputError, match="'1' is the id of 3.jpg and the name of 1.jpg"):

@@ -83,9 +83,10 @@ def test_yolo_names_stay_text(tmp_path):
         ("0 0.25 0.5", "names: [dog]", "line 1: expected a class index"),
         ("1 0.25 0.5 0.25 0.5", "names: [dog]", "line 1: class 1 has no name"),
         (LINE, "nc: 2\nnames: [dog]", "`nc` is 2, but `names` has 1"),
+        (LINE, "names: {0: , 1: cat}", "line 1: class 0 has no name"),
         (LINE, "nc: 1", "`names` must list the classes"),
         (LINE, "names: {0: dog, 0: cat}", "the key 0 stands twice"),
-        (LINE, "names: [dog", "data.yaml: not valid YAML"),
+        (LINE, "names: [dog", "data.yaml, line 1: not valid YAML"),
     ],
 )
 def test_broken_yolo_names_the_place_and_the_cause(tmp_path, text, settings, message):
@@ -154,7 +155,7 @@ def test_voc_layouts(tmp_path, xml, images):
         save_image(tmp_path / images.format(split) / f"{name}.png")
         voc_file(tmp_path / xml.format(split) / f"{name}.xml", voc_object())
     if xml == "Annotations":
-        for name, lines in (("trainval", "a 1\nb"), ("val", "b.png\r\n"), ("test", "c\n")):
+        for name, lines in (("trainval", "A\u00a01\nb"), ("val", "b.png\r\n"), ("test", "c\n")):
             write(tmp_path / f"ImageSets/Main/{name}.txt", lines)
     table = open_table(tmp_path)
     assert rows_of(table) == [(f"{name}.png", "dog", CORNERS) for name in ("a 1", "b", "c")]

@@ -36,8 +36,9 @@ def files_in(folder: Path, *suffixes: str) -> list[Path]:
     return [folder / n for n in names if n.lower().endswith(suffixes) and not n.startswith(".")]
 
 
-def _loose(name: str) -> str:
-    return unicodedata.normalize("NFC", name).lower()
+def loose_name(name: str) -> str:
+    """What a file's name keeps when it is typed again, or copied between systems."""
+    return unicodedata.normalize("NFKC", name).lower()
 
 
 def _tails(path: PurePath) -> list[str]:
@@ -66,7 +67,7 @@ class ImageFinder:
         """The folder's image files, under their exact and their loose names."""
         if folder not in self._listings:
             names = sorted(entry.name for entry in list_images(folder))
-            self._listings[folder] = {_loose(n): n for n in names} | {n: n for n in names}
+            self._listings[folder] = {loose_name(n): n for n in names} | {n: n for n in names}
         return self._listings[folder]
 
     def images_in(self, folder: Path) -> list[Path]:
@@ -90,7 +91,7 @@ class ImageFinder:
         for root in roots:
             paths.append(path := Path(os.path.normpath(root / name)))
             listing = self._listing(path.parent)
-            if found := listing.get(path.name) or listing.get(_loose(path.name)):
+            if found := listing.get(path.name) or listing.get(loose_name(path.name)):
                 return path.with_name(found)
         return next(filter(os.path.isfile, paths), None)
 
@@ -129,12 +130,12 @@ class ImageFinder:
         """
         if not self._unfound:
             return {}
-        endings = Counter(_loose(tail) for path in paths for tail in _tails(path))
+        endings = Counter(loose_name(tail) for path in paths for tail in _tails(path))
         moved = {}
         for expected, (name, roots) in self._unfound.items():
             for tail in _tails(PurePath(name)):
                 found = {self._existing(tail, [root]) for root in roots} - {None}
-                if endings[_loose(tail)] == 1 and len(found) == 1 and (file := found.pop()):
+                if endings[loose_name(tail)] == 1 and len(found) == 1 and (file := found.pop()):
                     moved[expected] = file
                     break
         return moved

@@ -69,7 +69,7 @@ def _has_key(head: str, keys: str) -> bool:
     return re.search(rf'"({keys})"\s*:', head) is not None
 
 
-def _reader(file: Path) -> Reader | None:
+def _recognize(file: Path) -> Reader | None:
     """Recognize a file by how it starts."""
     head, suffix = _head(file), file.suffix.lower()
     if not head:
@@ -95,6 +95,12 @@ def _reader(file: Path) -> Reader | None:
     return coco.READER if _has_key(head, "categories|licenses") and len(head) > 1 << 15 else None
 
 
+def _reader(file: Path) -> Reader:
+    if (reader := _recognize(file)) is None:
+        raise InputError(f"{file} is in no format that can be read. {_FORMATS}")
+    return reader
+
+
 def _json_files(folder: Path) -> list[Path]:
     """The annotation files in a folder. COCO's captions and keypoints give way to its instances."""
     files = [
@@ -104,7 +110,7 @@ def _json_files(folder: Path) -> list[Path]:
         and not file.name.startswith("image_data")
         and not file.name.endswith("label_map.json")
         and file.is_file()
-        and _reader(file)
+        and _recognize(file)
         and (file.suffix.lower() == ".json" or _has_key(_head(file), "filename"))
     ]
     others = ("captions_", "person_keypoints_", "image_info_", "panoptic_", "stuff_", "labels_")
@@ -118,11 +124,10 @@ def _json_parts(folder: Path, files: list[Path]) -> _Parts:
     parts: _Parts = {}
     for file in files:
         split = split_named(str(file.relative_to(folder))) if len(files) > 1 else ""
-        reader = _reader(file)
-        if split is None or split in parts or reader is None:
+        if split is None or split in parts:
             names = ", ".join(str(file.relative_to(folder)) for file in files[:10])
             raise InputError(f"{folder} has several annotation files ({names}). Name one of them.")
-        parts[split] = reader, file
+        parts[split] = _reader(file), file
     return parts
 
 
@@ -155,9 +160,7 @@ def resolve_source(
         parts = _folder_parts(folder)
     else:
         folder = path.parent.resolve()
-        if (reader := _reader(path)) is None:
-            raise InputError(f"{path} is in no format that can be read. {_FORMATS}")
-        parts = {"": (reader, folder / path.name)}
+        parts = {"": (_reader(path), folder / path.name)}
 
     image_folder = None if images is None else Path(images).expanduser().resolve()
     if image_folder and not image_folder.is_dir():

@@ -14,7 +14,7 @@ from dbnet_mm.data.readers.annotations import (
     Reader,
     rotated,
 )
-from dbnet_mm.data.readers.finder import ImageFinder, files_in, folders_under
+from dbnet_mm.data.readers.finder import ImageFinder, files_in, folders_under, loose_name
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import read_lines
 from dbnet_mm.utils.progress import progress
@@ -126,10 +126,12 @@ def _add_file(
 def _add_listed_splits(annotations: Annotations, path: Path, images: dict[str, int]) -> None:
     """From ``ImageSets/Main``. What only ``trainval.txt`` lists is for training."""
     lists = _split_lists(path)
+    images = {loose_name(name): image for name, image in images.items()} | images
     for name in sorted(lists, key=lambda name: name == "trainval"):
         listed = []
         for line in filter(None, map(str.strip, read_lines(lists[name]))):
-            image = images.get(line, images.get(line.rpartition(".")[0]))
+            spellings = line, loose_name(line), loose_name(line).rpartition(".")[0]
+            image = next((images[key] for key in spellings if key in images), None)
             if image is None:
                 annotations.note("Images in ImageSets without an XML file", f"{line} ({name})")
             else:

@@ -95,7 +95,9 @@ def _read_settings(file: Path) -> dict[str, Any]:
     try:
         settings = yaml.load(text, _TextLoader)
     except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{file}: not valid YAML ({' '.join(str(error).split())})") from None
+        mark, cause = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+        place = f"{file}, line {mark.line + 1}" if mark else file
+        raise InputError(f"{place}: not valid YAML ({cause})") from None
     if not isinstance(settings, dict):
         raise InputError(f"{file}: expected the keys train, val and names.")
     return {key: value for key, value in settings.items() if value not in ("", "null", "~")}
@@ -244,9 +246,8 @@ def _add_labels(
         if line.strip():
             place = f"{file}, line {number}"
             label, box = _parse_label(line, has_keypoints, place)
-            if str(label) not in names:
-                known = f"the {len(names)} classes are counted from 0"
-                raise InputError(f"{place}: class {label} has no name; {known}.")
+            if not names.get(str(label)):
+                raise InputError(f"{place}: class {label} has no name. The first class is 0.")
             annotations.add_region(image, annotations.add_text(names[str(label)]), box, number)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from dbnet_mm.data.readers.annotations import SPLIT_NAMES, SPLITS, Annotations, ImageRecord
+from dbnet_mm.data.readers.finder import loose_name
 from dbnet_mm.data.tables.report import Report
 from dbnet_mm.data.tables.table import UNUSED
 from dbnet_mm.utils.errors import InputError
@@ -44,13 +45,15 @@ def _text(key: Key) -> str:
 
 def _index_by_name(images: list[ImageRecord]) -> dict[str, int]:
     """Each image under its name, with or without its suffix and up to two of its folders."""
-    index: dict[str, int] = {}
+    exact: dict[str, int] = {}
+    loose: dict[str, int] = {}
     for i, image in enumerate(images):
         for name in {image.path.name, image.path.stem}:
             parts = (*image.path.parts[-3:-1], name)
             for tail in ("/".join(parts[start:]) for start in range(len(parts))):
-                index[tail] = _SEVERAL if tail in index else i
-    return index | {str(image.path): i for i, image in enumerate(images)}
+                for index, key in ((exact, tail), (loose, loose_name(tail))):
+                    index[key] = _SEVERAL if key in index else i
+    return loose | exact | {str(image.path): i for i, image in enumerate(images)}
 
 
 def _index_for(images: list[ImageRecord], keys: list[Key], origin: Path) -> dict[str, int]:
@@ -80,7 +83,7 @@ def _listed_split(
     for split, keys in listed.items():
         absent = []
         for name in map(_text, keys):
-            if (found := index.get(name)) is None:
+            if (found := index.get(name, index.get(loose_name(name)))) is None:
                 absent.append(f"{name} ({split})")
             elif found == _SEVERAL:
                 raise InputError(f"{origin}: several images are named {name}. Add its folder.")
