@@ -44,7 +44,7 @@ def evaluate(
     if not files:
         raise InputError(f"{folder} has no level_0.txt, level_1.txt or level_2.txt.")
     table = open_table(source, split_file=split_file, with_images=False) if source else None
-    inputs = [*files.values(), *(table.info.files if table else [])]
+    inputs: list[PathLike] = [*files.values(), *(table.info.files if table else [])]
     if origin := read_origin(folder):
         if split not in (None, origin.split):
             raise InputError(f"The results in {folder} are of the {origin.split} split.")

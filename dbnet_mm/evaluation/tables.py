@@ -61,7 +61,7 @@ def format_scores(scores: Scores) -> str:
 
 def headline(scores: Scores) -> dict[str, float]:
     """Flat figures for mmengine's logs, such as ``recall@0.5`` and ``level2_gAP@0.5``."""
-    flat = {}
+    flat: dict[str, float] = {}
     if scores.coco and (means := scores.coco.as_json(None))["AP"] is not None:
         flat |= {f"coco_{name}": means[name] for name in ("AP", "AP50", "AP75")}
     if figures := scores.localization:

@@ -106,7 +106,7 @@ def _options(word: str, words: Counter, dictionary: Any) -> dict[Option, int]:
 
 def _contexts(phrases: Sequence[str], unknown: set[str]) -> dict[str, list[Pair]]:
     """The words before and after each unknown word, in its first few phrases."""
-    contexts = defaultdict(list)
+    contexts: dict[str, list[Pair]] = defaultdict(list)
     for phrase in phrases:
         if not unknown.isdisjoint(words := phrase.lower().split()):
             padded = [_EDGE, *words, _EDGE]

@@ -7,6 +7,7 @@ import yaml
 from helpers import random_boxes, rows_of, save_image, write
 from pycocotools.coco import COCO
 
+from dbnet_mm import plugin  # noqa: F401
 from dbnet_mm.data.readers.export import WRITERS, label_dataset
 from dbnet_mm.data.tables.cache import open_table
 from dbnet_mm.text import normalize_phrase
@@ -38,7 +39,9 @@ def test_labels_read_back_to_the_pixel(tmp_path, format):
 
 
 def test_other_programs_read_the_files(tmp_path):
-    for format in ("coco", "yolo", "voc"):
+    from mmdet.datasets import ODVGDataset  # only after the plugin, which stands in for mmcv.ops
+
+    for format in WRITERS:
         with label_dataset(format, format, CLASSES) as labels:
             labels.add(save_image(tmp_path / "a.jpg"), [[8, 12, 24, 36]], [CLASSES[2]])
     coco = COCO("coco/annotations/instances_default.json")
@@ -55,6 +58,15 @@ def test_other_programs_read_the_files(tmp_path):
     element = ElementTree.parse("voc/Annotations/a.xml").find("object")
     assert element.findtext("name") == CLASSES[2]
     assert [corner.text for corner in element.find("bndbox")] == ["9", "13", "24", "36"]
+
+    files = {
+        "ann_file": "annotations.jsonl",
+        "label_map_file": "label_map.json",
+        "return_classes": True,
+    }
+    odvg = ODVGDataset(data_root="odvg", data_prefix={"img": "images"}, **files).get_data_info(0)
+    assert odvg["instances"] == [{"ignore_flag": 0, "bbox": [8, 12, 24, 36], "bbox_label": 2}]
+    assert Path(odvg["img_path"]).is_file() and odvg["text"]["2"] == CLASSES[2]
 
 
 def test_labels_replace_nothing_and_a_failure_leaves_nothing(tmp_path):

@@ -100,7 +100,7 @@ def test_yolo_without_names_or_without_labels(tmp_path):
         open_table(tmp_path)
     write(tmp_path / "classes.txt", "dog")
     (tmp_path / "labels").rename(tmp_path / "texts")
-    with pytest.raises(InputError, match="a label file for none"):
+    with pytest.raises(InputError, match="no photo with a label file"):
         open_table(tmp_path)
 
 
@@ -122,6 +122,14 @@ def test_yolo_names_what_it_leaves_out_and_sees_changes(tmp_path):
     assert all(name in summary for name in ("withheld.jpg", "orphan.txt", "val: gone"))
     write(tmp_path / "train/labels/b.txt", LINE)
     assert len(open_table(tmp_path).boxes) == len(open_table(tmp_path / "train").boxes) == 2
+
+
+def test_labels_beside_photos_do_not_take_in_other_folders(tmp_path):
+    for name in ("a.jpg", "empty.jpg", "drawings/a_detections.jpg"):
+        save_image(tmp_path / name)
+    write(tmp_path / "a.txt", LINE)
+    write(tmp_path / "classes.txt", "dog")
+    assert [Path(path).stem for path in open_table(tmp_path).image_paths] == ["a", "empty"]
 
 
 def test_yolo_with_its_photos_elsewhere(tmp_path):

@@ -188,9 +188,10 @@ def _pair_by_name(layout: _Layout, root: Path, images: Path, finder: ImageFinder
 
 
 def _find_layout(path: Path, finder: ImageFinder) -> _Layout:
-    root = path if path.is_dir() else path.parent
-    names_file = _names_file_in(root) or _names_file_in(root.parent) if path.is_dir() else path
-    assert names_file is not None  # `find` saw it
+    """``path`` is a YAML file, or a folder for which ``find`` saw a file of names."""
+    root, names_file = path.parent, path
+    if path.is_dir():
+        root, names_file = path, _names_file_in(path) or _names_file_in(path.parent) or path
     layout = _Layout(names_file, _read_settings(names_file))
     if finder.images:
         _pair_by_name(layout, root, finder.images, finder)
@@ -200,8 +201,9 @@ def _find_layout(path: Path, finder: ImageFinder) -> _Layout:
         if photos := listed or _usual_photos(root, split, finder):
             layout.photos[split] = photos
     if not layout.photos:
-        folder = root / "images" if (root / "images").is_dir() else root
-        layout.photos[""] = _photos_under(folder, finder)
+        # Where photos lie beside their labels, a folder without labels is no part of the dataset.
+        folders = folders_under(root / "images") or filter(_label_files, folders_under(root))
+        layout.photos[""] = [photo for folder in folders for photo in finder.images_in(folder)]
     for photo in (photo for photos in layout.photos.values() for photo in photos):
         if label := next(filter(os.path.isfile, _label_places(photo)), None):
             layout.labels[photo] = label
@@ -264,9 +266,8 @@ def read(path: Path, finder: ImageFinder) -> Annotations:
     layout = _find_layout(path, finder)
     names, has_keypoints = _class_names(layout), "kpt_shape" in layout.settings
     if not layout.labels:
-        count = sum(map(len, layout.photos.values()))
         raise InputError(
-            f"{path}: found {count:,} photos, and a label file for none. The labels of "
+            f"{path}: found no photo with a label file. The labels of "
             "images/a.jpg belong in labels/a.txt. If the photos are elsewhere, use --images."
         )
     for split, photos in layout.photos.items():
