@@ -1,106 +1,147 @@
-"""Search on a million real regions: time, agreement with brute force, and the cost of few regions.
+"""Search against detect, search by example, and the time for a million regions.
 
-python benchmarks/search.py --data FOLDER_IN_VISUAL_GENOME_LAYOUT
+python benchmarks/search.py --data COCO_ANNOTATIONS
 
-It indexes all 576 regions of as many photos as make a million, with the default model.
+The million regions are the real ones of these photos, repeated with noise.
 """
 
 import argparse
-import random
 import statistics
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
-import torch
-from common import machine, memory_mb, print_table, seconds
+from coco_photos import Labels, add_arguments, read_labels, remembering_inferencer
+from common import machine, print_table, seconds
 
-from dbnet_mm import PhraseIndex, PhraseInferencer
-from dbnet_mm.data.tables.cache import open_table
-from dbnet_mm.data.tables.table import PhraseTable
-from dbnet_mm.models.structures import Regions
-from dbnet_mm.ops.boxes import pairwise_iou
-from dbnet_mm.search.index import DEFAULT_REGIONS
+from dbnet_mm import PhraseIndex
+from dbnet_mm.search.planning import FileState
+from dbnet_mm.search.segments import Encoding
+from dbnet_mm.search.store import Entry, IndexStore
 
-ALL_REGIONS, QUERIES = 576, 100
-KEPT = (16, 32, DEFAULT_REGIONS, 192, ALL_REGIONS)
+_LEAST_PHOTOS = 4  # of a class, for it to be searched by example
 
 
-class Witness(PhraseInferencer):
-    """Scores the features in float32 as they pass, for the reference rankings."""
+def size_of(index: PhraseIndex) -> int:
+    return sum(file.stat().st_size for file in index.folder.rglob("*") if file.is_file())
 
-    def watch(self, table: PhraseTable, images: np.ndarray, queries: list[str]) -> None:
-        self.table, self.images, self.queries = table, iter(images), self.encode_phrases(queries)
-        self.best: list[list[list[float]]] = []  # photo, kept, query
-        self.hits: list[list[bool]] = []  # own phrase, kept
-        self.memory: list[float] = []
 
-    def encode_pixels(self, pixels: list, boxes: None = None) -> Regions:
-        regions = super().encode_pixels(pixels)
-        for i in range(len(pixels)):
-            one, rows = (
-                Regions(*(c[i : i + 1] for c in regions)),
-                self.table.regions_of(next(self.images)),
-            )
-            logits = self.score(one, self.queries)[0]
-            self.best.append([logits[:, :kept].amax(1).tolist() for kept in KEPT])
-            if len(self.best) <= 300:
-                self._localize(one, rows)
-            self.memory.append(memory_mb("RssAnon"))
-        return regions
+def against_detect(index: PhraseIndex, labels: Labels, names: list[str]) -> None:
+    """For each phrase that detect finds in a photo, its best score there and in the index."""
+    finder = index.inferencer
+    hits = {
+        name: {h["image"]: h["score"] for h in index.search(name, len(labels))} for name in names
+    }
+    pairs = [
+        (hits[d["phrase"]][result["image"]], d["score"], d["phrase"], Path(result["image"]).name)
+        for result in finder(list(labels), names, finder.threshold, top_k=1)
+        for d in result["detections"]
+    ]
+    lost = sum(ours < theirs * 2 / 3 for ours, theirs, *_ in pairs)
+    error = statistics.median(abs(ours - theirs) for ours, theirs, *_ in pairs)
+    print(f"\n{lost} of {len(pairs)} matches lose a third; the median difference is {error:.4f}")
+    worst = sorted(pairs, key=lambda pair: pair[0] / pair[1])[:5]
+    rows = (
+        [phrase, photo, f"{theirs:.3f}", f"{ours:.3f}"] for ours, theirs, phrase, photo in worst
+    )
+    print_table(["Worst phrases", "Photo", "detect", "search"], rows)
 
-    def _localize(self, one: Regions, rows: slice) -> None:
-        own, owner = np.unique(self.table.region_phrases[rows], return_inverse=True)
-        logits = self.score(one, self.model.encode_phrases(self.table.phrases.take(own)))[0].cpu()
-        near = pairwise_iou(torch.tensor(self.table.boxes[rows]), one.boxes[0].cpu()) >= 0.5
-        for phrase, row in enumerate(logits):
-            self.hits.append([near[owner == phrase, row[:k].argmax()].any().item() for k in KEPT])
+
+def ranking_figures(hits: list, relevant: set[str], threshold: float) -> list[float]:
+    """Average precision, then the right and the wrong hits above the threshold."""
+    is_right = np.array([hit["image"] in relevant for hit in hits])
+    precisions = is_right.cumsum() / np.arange(1, len(hits) + 1)
+    passes = np.array([hit["score"] >= threshold for hit in hits])
+    return [precisions[is_right].mean(), (passes & is_right).sum(), (passes & ~is_right).sum()]
+
+
+def by_example(index: PhraseIndex, labels: Labels, names: list[str]) -> None:
+    """Each class's example is its largest box. The example's own photo does not count."""
+    figures: dict[str, list] = {"The name": [], "One box": [], "Both": []}
+    relevant_count = 0
+    for name in names:
+        boxes = [(photo, box) for photo, own in labels.items() for box in own.get(name, ())]
+        if len(relevant := {photo for photo, _ in boxes}) < _LEAST_PHOTOS:
+            continue
+        photo, box = max(boxes, key=lambda b: (b[1][2] - b[1][0]) * (b[1][3] - b[1][1]))
+        example, relevant_count = {"like": photo, "box": box}, relevant_count + len(relevant) - 1
+        queries = {"phrase": name}, example, {"phrase": name} | example
+        for rows, query in zip(figures.values(), queries, strict=True):
+            hits = [h for h in index.search(top_k=len(labels), **query) if h["image"] != photo]
+            rows.append(ranking_figures(hits, relevant, index.inferencer.threshold))
+    print(f"\n{len(figures['Both'])} classes")
+    table = []
+    for title, rows in figures.items():
+        precision_sum, right, wrong = np.sum(rows, 0)
+        shares = precision_sum / len(rows), right / (right + wrong), right / relevant_count
+        table.append([title, *(f"{share:.1%}" for share in shares)])
+    print_table(["Query", "Mean AP over photos", "Precision at the threshold", "Recall"], table)
+
+
+def grow(index: PhraseIndex, regions: int) -> int:
+    """Add noisy copies of the index's rows until it has ``regions``. Returns how many it has."""
+    store, rng = IndexStore(index.folder), np.random.default_rng(0)
+    real = store.sample(10_000)
+    encoding = Encoding(store.settings()["encoding"], real[0].shape[1])
+    stacked = np.concatenate(real)
+    noise = 0.2 * stacked.std() * rng.standard_normal((2 * len(stacked), stacked.shape[1]), "f4")
+    copies = -(-regions // len(stacked))
+    for copy in range(1, copies):
+        vectors = stacked + noise[(first := rng.integers(len(stacked))) : first + len(stacked)]
+        entries = [
+            Entry(f"/copies/{copy}/{n}.jpg", FileState("", ""), np.zeros((len(rows), 4)))
+            for n, rows in enumerate(real)
+        ]
+        store.commit([store.write(entries, vectors, encoding.rung_for(vectors))])
+    store.tidy()
+    return copies * len(stacked)
+
+
+def timing(index: PhraseIndex, names: list[str], regions: int) -> None:
+    print(f"\n{grow(index, regions):,} regions, {size_of(index) / 1e9:.2f} GB; {machine()}")
+    command = [sys.executable, "-m", "dbnet_mm", "search", "--index", index.folder]
+    unseen = [f"{name} number {n}" for n, name in enumerate(names[:10], np.random.randint(10**6))]
+    fresh = PhraseIndex(index.folder)
+    works = {
+        "The first query, of a phrase asked before": [lambda: fresh.search(names[0])],
+        "A phrase asked before": [lambda n=n: fresh.search(n, 10) for n in names],
+        "The same, with --not": [lambda n=n: fresh.search(n, 10, not_=names[0]) for n in names[1:]],
+        "The first new phrase": [lambda: fresh.search(unseen[0])],
+        "A new phrase": [lambda n=n: fresh.search(n, 10) for n in unseen[1:-1]],
+        "The whole command, a phrase asked before": [
+            lambda: subprocess.run([*command, names[0]], check=True, capture_output=True)
+        ],
+        "The whole command, a new phrase": [
+            lambda: subprocess.run([*command, unseen[-1]], check=True, capture_output=True)
+        ],
+    }
+    times = ((title, list(map(seconds, each))) for title, each in works.items())
+    rows = ([title, f"{1e3 * np.median(t):.0f}", f"{1e3 * max(t):.0f}"] for title, t in times)
+    print_table(["Query", "Median ms", "Slowest ms"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True)
+    add_arguments(parser)
     parser.add_argument("--regions", type=int, default=1_000_000)
+    parser.add_argument("--only", choices=("detect", "examples", "timing"))
     args = parser.parse_args()
-    table, finder = open_table(args.data), Witness()
-    images = table.split_images("train")[: -(-args.regions // ALL_REGIONS)]
-    phrases = table.phrases.take(
-        np.unique(table.region_phrases[table.object_rows(table.split_images("val"))[0]])
-    )
-    queries = random.Random(0).sample([p for p in phrases if len(p) < 40], QUERIES)
-    finder.watch(table, images, queries)
-
-    with tempfile.TemporaryDirectory() as scratch:
-        photos = Path(scratch, "photos")
-        photos.mkdir()
-        for number, image in enumerate(images):
-            (photos / f"{number:07}.jpg").symlink_to(table.image_paths[image])
-        index = PhraseIndex(Path(scratch, "index"), finder, ALL_REGIONS)
-        indexing = seconds(lambda: index.update(photos))
-        size = sum(f.stat().st_size for f in index.folder.rglob("*") if f.is_file())
-        finder.model.eval()  # forgets the encoded phrases, so each query pays for its text
-        times = [seconds(lambda q=q: index.search(q)) for q in queries]
-        found = [{int(Path(hit["image"]).stem) for hit in index.search(q)} for q in queries]
-
-    tops = np.argsort(-np.array(finder.best), axis=0)[:10].transpose(1, 2, 0)  # kept, query, rank
-
-    def shared(rankings: list) -> str:
-        pairs = zip(rankings, tops[-1], strict=True)
-        return f"{np.mean([len(set(a) & set(b)) / 10 for a, b in pairs]):.1%}"
-
-    print(f"{machine()}\n{len(images) * ALL_REGIONS:,} real regions of {len(images):,} photos")
-    print(f"Indexing: {len(images) / indexing:.1f} photos/s")
-    print(f"On disk: {size / len(images) / ALL_REGIONS:.0f} bytes a region")
-    quarters = ", ".join(f"{part.max():.0f}" for part in np.array_split(finder.memory, 4))
-    print(f"Memory in each quarter of indexing: {quarters} MB")
-    print(f"Query, with its text: median {statistics.median(times):.3f} s, worst {max(times):.3f}")
-    print(f"Of brute force's top 10 photos in float32, found: {shared(found)}")
-    recalls = np.mean(finder.hits, 0)
-    rows = (
-        [str(k), shared(top), f"{recall:.1%}"]
-        for k, top, recall in zip(KEPT, tops, recalls, strict=True)
-    )
-    print_table(["Regions kept", "Top 10 photos shared with all 576", "Recall@1 at IoU 0.5"], rows)
+    labels = read_labels(args.data)
+    names = sorted({name for own in labels.values() for name in own})
+    with tempfile.TemporaryDirectory() as folder:
+        index = PhraseIndex(folder, remembering_inferencer(args.model, args.cache))
+        for parent in {Path(photo).parent for photo in labels}:
+            index.update(parent)
+        print(f"{len(labels)} photos, {index.regions} regions each")
+        print(f"On disk: {size_of(index) / len(labels) / 1e3:.1f} KB a photo")
+        if args.only in (None, "detect"):
+            against_detect(index, labels, names)
+        if args.only in (None, "examples"):
+            by_example(index, labels, names)
+        if args.only in (None, "timing"):
+            timing(index, names, args.regions)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from helpers import write_tiny_owlvit
+from helpers import ROOT, write_tiny_owlvit
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -38,3 +38,11 @@ def two_shapes():
     ImageDraw.Draw(image).rectangle((10, 12, 43, 45), (220, 50, 45))
     ImageDraw.Draw(image).ellipse((80, 50, 115, 85), (50, 100, 225))
     return image
+
+
+@pytest.fixture(scope="session")
+def untrained():
+    """An inferencer whose answers mean nothing, but differ by phrase, image and region."""
+    from dbnet_mm import PhraseInferencer
+
+    return PhraseInferencer(ROOT / "tests/storage/released/owlvit", precision="fp32")

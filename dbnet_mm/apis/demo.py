@@ -11,10 +11,10 @@ from dbnet_mm.data.tables.cache import open_table
 from dbnet_mm.engine.work_folder import MODEL_FOLDER, check_work_folder
 from dbnet_mm.evaluation.scoring import Scores
 from dbnet_mm.evaluation.tables import format_scores, headline
-from dbnet_mm.inference.detect import draw_detections
 from dbnet_mm.inference.inferencer import PhraseInferencer
+from dbnet_mm.inference.report import draw_detections, numbered
 from dbnet_mm.utils.files import atomic_folder, write_json
-from dbnet_mm.utils.images import read_image
+from dbnet_mm.utils.images import Photo, read_image
 from dbnet_mm.utils.outputs import FIGURES, check_output_folder, free_name, require_new_folder
 from dbnet_mm.visualization.drawing import contact_sheet, save_picture
 
@@ -30,7 +30,7 @@ def _draw(work_dir: Path, scenes: Path) -> Path:
         phrases = table.phrases.take(table.region_phrases[table.regions_of(image)])
         texts = phrases[number % 3 :: 3]  # one wording of each object
         found = inferencer(pixels, texts, top_k=1)[0]["detections"]
-        pictures.append(draw_detections(pixels, found, side=320))
+        pictures.append(draw_detections(Photo.of(pixels), found, numbered(texts), side=320))
         save_picture(pictures[-1], work_dir / "pictures" / f"{table.image_ids[image]}.png")
     return save_picture(contact_sheet(pictures), work_dir / "results.png")
 

@@ -51,6 +51,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (InputError, TrainingDiverged, OSError) as error:
         print(f"error: {_message(error)}", file=sys.stderr)
         return 1
+    except MemoryError:
+        print("error: there is not enough memory.", file=sys.stderr)
+        return 1
     except ImportError as error:
         if "libGL" not in str(error) and "libgthread" not in str(error):
             raise

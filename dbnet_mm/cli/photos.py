@@ -1,7 +1,10 @@
 """Commands that use a model on photos."""
 
+import os
 import sys
 from argparse import ArgumentParser, Namespace
+from collections import Counter
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,43 +12,93 @@ from dbnet_mm.cli import flags
 from dbnet_mm.utils.errors import InputError, import_modules, require_extra
 
 if TYPE_CHECKING:
-    from dbnet_mm.search.index import PhraseIndex
+    from dbnet_mm.search.index import PhraseIndex, Update
 
-_INDEX_MODEL = "the index's, else google/owlvit-base-patch32"
+_INDEX_MODEL = "the index's, else that of detect"
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # a shell leaves the ~ of --json=~/x alone
 
 
 def _failure_status(failures: int, total: int) -> int:
     if failures:
-        print(f"error: {failures:,} of {total:,} images could not be read.", file=sys.stderr)
+        _note(f"error: {failures:,} of {total:,} images could not be read.")
     return 1 if failures else 0
+
+
+def _note(text: str) -> None:
+    """Remarks go to standard error, so that standard output holds only results."""
+    if text:
+        print(text, file=sys.stderr)
+
+
+def _add_exclude(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--exclude", action="append", metavar="GLOB", help="leave out these files or folders"
+    )
+
+
+def _add_not(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--not",
+        dest="not_",
+        action="append",
+        default=[],
+        metavar="PHRASE",
+        help="drop what fits this phrase better; repeatable",
+    )
+
+
+def _phrases(args: Namespace) -> list[str]:
+    """Those of ``--text`` and ``--texts-file``, each once."""
+    from dbnet_mm.inference import inputs
+
+    for flag, typed in (("--text", args.text), ("--not", args.not_)):
+        for phrase in typed:
+            inputs.refuse_list(phrase, f"Repeat {flag} for each.")
+    listed = inputs.read_phrases(args.texts_file) if args.texts_file else []
+    if not (texts := inputs.checked_phrases([*args.text, *listed])):
+        raise InputError("Give at least one phrase, with --text or in a --texts-file.")
+    return list(dict.fromkeys(texts))
 
 
 def _detect(parser: ArgumentParser) -> None:
     """Find phrases in photos."""
-    parser.add_argument("images", nargs="+", type=Path, metavar="IMAGE", help="files or folders")
-    parser.add_argument("--text", action="append", default=[], metavar="PHRASE", help="repeatable")
-    parser.add_argument("--texts-file", type=Path, metavar="FILE", help="one phrase a line")
-    parser.add_argument("--threshold", type=float, help="the least score; default: the model's own")
-    parser.add_argument(
-        "--top-k", type=flags.positive_int, metavar="K", help="the best K boxes of each phrase"
-    )
-    parser.add_argument("--out-dir", type=Path, metavar="DIR", help="draw the results")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write JSON Lines")
+    add = parser.add_argument
+    add("images", nargs="+", type=_path, metavar="IMAGE", help="files or folders")
+    add("--text", action="append", default=[], metavar="PHRASE", help="repeatable")
+    add("--texts-file", type=_path, metavar="FILE", help="one phrase a line")
+    _add_not(parser)
+    add("--threshold", type=float, help="the least score; default: the model's own")
+    add("--top-k", type=flags.positive_int, metavar="K", help="the best K boxes of each phrase")
+    add("--nms-iou", type=float, metavar="X", help="boxes that overlap by more are one object")
+    add("--one-label", action="store_true", help="give each object its best phrase only")
+    add("--tiles", type=flags.positive_int, metavar="N", help="also look at N x N tiles; 1: none")
+    _add_exclude(parser)
+    add("--out-dir", type=_path, metavar="DIR", help="draw the results")
+    add("--json", type=_path, metavar="FILE", help="write JSON Lines")
+    add("--labels", type=_path, metavar="DIR", help="write the photos and boxes as a new dataset")
+    add("--format", choices=("coco", "yolo", "voc", "odvg"), help="of --labels; default: coco")
     flags.add_model(parser)
     flags.add_device(parser)
 
     def run(args: Namespace) -> int:
-        from dbnet_mm.inference import inputs
+        from dbnet_mm.inference.detect import Outputs, detect, list_images
+        from dbnet_mm.inference.folders import describe_skipped
+        from dbnet_mm.inference.options import Options
 
-        listed = inputs.read_phrases(args.texts_file) if args.texts_file else []
-        if not (texts := inputs.checked_phrases([*args.text, *listed])):
-            raise InputError("Give at least one phrase, with --text or in a --texts-file.")
-        images = [Path(str(image)) for image in inputs.expand_images(args.images)]
-
-        from dbnet_mm.inference.detect import detect
-
-        cut = args.threshold, args.top_k
-        failures = detect(flags.inferencer(args), images, texts, *cut, args.out_dir, args.json)
+        # Everything is checked before the model is loaded, which takes seconds.
+        if args.format and not args.labels:
+            raise InputError("--format is that of the labels. Name their folder with --labels.")
+        texts = _phrases(args)
+        outputs = Outputs(args.out_dir, args.json, args.labels, args.format or "coco")
+        options = Options(**{field.name: getattr(args, field.name) for field in fields(Options)})
+        skipped: Counter[str] = Counter()
+        images = list_images(args.images, options.exclude, outputs, skipped)
+        outputs.check(images)
+        failures = detect(flags.inferencer(args), images, texts, options, outputs, skipped)
+        _note(describe_skipped(skipped))
         return _failure_status(failures, len(images))
 
     parser.set_defaults(run=run)
@@ -62,62 +115,87 @@ def _open_index(args: Namespace, must_exist: bool) -> "PhraseIndex":
     return PhraseIndex(args.index, args.model, regions, args.device, flags.precision(args))
 
 
+def _report_update(update: "Update") -> int:
+    from dbnet_mm.inference.folders import describe_skipped
+    from dbnet_mm.utils.progress import printable
+
+    for problem in update.unreadable:
+        _note(f"error: {printable(problem)}")
+    for folder, count in update.offline.items():
+        print(f"{printable(folder)} may be unmounted, so its {count:,} photos stay. See --prune.")
+    if update.exclude:
+        print(f"Excluding {printable(', '.join(update.exclude))}")
+    if skipped := describe_skipped(update.skipped):
+        print(skipped)
+    counts = {"added or changed": update.added, "removed": update.removed}
+    counts |= {"unchanged": update.unchanged}
+    counts |= {k: n for k, n in (("moved", update.moved), ("repaired", update.repaired)) if n}
+    print(", ".join(f"{count:,} {name}" for name, count in counts.items()))
+    failures = len(update.unreadable)
+    return _failure_status(failures, failures + sum(counts.values()) - update.removed)
+
+
 def _index(parser: ArgumentParser) -> None:
     """Store a folder's region features for search, or bring them up to date."""
-    parser.add_argument("folder", type=Path, metavar="FOLDER")
-    parser.add_argument("--index", type=Path, required=True, metavar="DIR")
-    parser.add_argument("--regions", type=flags.positive_int, help="kept a photo; default: 88")
-    parser.add_argument(
-        "--prune", action="store_true", help="drop photos of empty or missing folders"
-    )
+    add = parser.add_argument
+    add("folder", type=_path, metavar="FOLDER")
+    add("--index", type=_path, required=True, metavar="DIR")
+    add("--regions", type=flags.positive_int, help="kept a photo; default: what fits in 100 KB")
+    add("--prune", action="store_true", help="drop photos of empty or missing folders")
+    _add_exclude(parser)
     flags.add_model(parser, _INDEX_MODEL)
     flags.add_device(parser)
 
     def run(args: Namespace) -> int:
         from dbnet_mm.apis.ranks import join_torchrun
-        from dbnet_mm.utils.progress import printable
 
         is_first = join_torchrun() == 0
-        update = _open_index(args, must_exist=False).update(args.folder, args.prune)
-        if not is_first:
-            return 0
-        for problem in update.unreadable:
-            print(f"error: {printable(problem)}", file=sys.stderr)
-        for folder, count in update.offline.items():
-            print(
-                f"{printable(folder)} may be unmounted, so its {count:,} photos stay. See --prune."
-            )
-        counts = update.added, update.removed, update.unchanged
-        print("{:,} added or changed, {:,} removed, {:,} unchanged".format(*counts))
-        failures = len(update.unreadable)
-        return _failure_status(failures, failures + update.added + update.unchanged)
+        update = _open_index(args, must_exist=False).update(args.folder, args.prune, args.exclude)
+        return _report_update(update) if is_first else 0
 
     parser.set_defaults(run=run)
 
 
 def _search(parser: ArgumentParser) -> None:
-    """Find the indexed photos that best show a phrase."""
-    parser.add_argument("phrase", metavar="PHRASE")
-    parser.add_argument("--index", type=Path, required=True, metavar="DIR")
-    parser.add_argument("--top-k", type=flags.positive_int, default=10, metavar="K")
-    parser.add_argument("--threshold", type=float, default=0.0, help="the least score")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write JSON Lines")
-    parser.add_argument("--sheet", type=Path, metavar="FILE.jpg", help="draw a contact sheet")
+    """Find the indexed photos that best show a phrase, or are most like an example."""
+    add = parser.add_argument
+    add("phrase", nargs="?", metavar="PHRASE", help="optional with --like")
+    add("--index", type=_path, required=True, metavar="DIR")
+    add("--like", type=_path, metavar="PHOTO", help="find more of what this photo shows")
+    add("--box", type=float, nargs=4, metavar=("X1", "Y1", "X2", "Y2"), help="the part of PHOTO")
+    _add_not(parser)
+    add("--top-k", type=flags.positive_int, metavar="K", help="the best K photos; default: 10")
+    add("--threshold", type=float, help="the least score; default: the model's, or 0 with --top-k")
+    add("--json", type=_path, metavar="FILE", help="write JSON Lines")
+    add("--sheet", type=_path, metavar="FILE.jpg", help="draw a contact sheet")
     flags.add_model(parser, "the index's")
     flags.add_device(parser)
 
     def run(args: Namespace) -> None:
-        hits = _open_index(args, must_exist=True).search(args.phrase, args.top_k, args.threshold)
-        from dbnet_mm.search.report import report_hits
+        from dbnet_mm.inference.options import Options
+        from dbnet_mm.search.report import check_outputs, report_hits
 
+        check_outputs(args.json, args.sheet, args.like)
+        index, like = _open_index(args, must_exist=True), args.like
+        if like:
+            from dbnet_mm.inference.examples import find_example
+
+            like = find_example(index.inferencer, like, args.box, args.phrase)
+            _note("Looking for more like --box {:.0f} {:.0f} {:.0f} {:.0f}".format(*like.box))
+        hits = index.search(args.phrase, args.top_k, args.threshold, args.not_, like, args.box)
         report_hits(hits, args.json, args.sheet)
+        least = Options(args.threshold, args.top_k).least_score(index.inferencer.threshold)
+        if least and not hits:
+            _note(f"No photo scores {least:.3g} or more. For the nearest ones, add --threshold 0.")
 
     parser.set_defaults(run=run)
 
 
 def _serve(parser: ArgumentParser) -> None:
     """Try a model, or search an index, in the browser."""
-    parser.add_argument("--index", type=Path, metavar="DIR", help="add a search tab for this index")
+    parser.add_argument(
+        "--index", type=_path, metavar="DIR", help="add a search tab for this index"
+    )
     parser.add_argument("--host", default="127.0.0.1", help="default: this machine only")
     parser.add_argument("--port", type=flags.positive_int, default=7860)
     flags.add_model(parser, _INDEX_MODEL)
@@ -125,7 +203,8 @@ def _serve(parser: ArgumentParser) -> None:
 
     def run(args: Namespace) -> None:
         require_extra("gradio", "serve")
-        from dbnet_mm.web.page import Page, serve
+        from dbnet_mm.web.actions import Page
+        from dbnet_mm.web.page import serve
 
         index = _open_index(args, must_exist=True) if args.index else None
         serve(

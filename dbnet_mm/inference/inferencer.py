@@ -1,28 +1,34 @@
-"""Finding phrases in images, from Python."""
+"""Finding phrases in images, from Python.
+
+Shapes: B images, R regions, T phrases, D channels.
+"""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
-from itertools import groupby, islice
-from typing import Any, TypedDict
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dbnet_mm.inference import inputs
-from dbnet_mm.inference.inputs import ImageLike
-from dbnet_mm.models.postprocessing import Selection
+from dbnet_mm.inference import inputs, rivalry, tiling
+from dbnet_mm.inference.batches import map_batches
+from dbnet_mm.inference.folders import FURTHER_PAGES, RAW_FILES, describe_skipped
+from dbnet_mm.inference.inputs import Images, Source
+from dbnet_mm.inference.options import Options
+from dbnet_mm.models.phrases.cache import CopyableLock
+from dbnet_mm.models.postprocessing import DETECT_NMS_IOU, Selection
 from dbnet_mm.models.structures import Classifiers, Regions
+from dbnet_mm.ops.boxes import clip_boxes, pad_boxes
 from dbnet_mm.storage.model_folder import open_model
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import PathLike
-from dbnet_mm.utils.images import ImageError
-from dbnet_mm.utils.prefetch import prefetch
+from dbnet_mm.utils.images import ImageError, Photo
 
-_UNCALIBRATED_THRESHOLD = 0.5
-
-Images = ImageLike | Iterable[ImageLike]
+_LEAST_DECODED_SIDE = 1500  # of a tile: about twice what the networks read
 
 
 class Detection(TypedDict):
@@ -40,6 +46,12 @@ class _Found(TypedDict):
 
 class Result(_Found, total=False):
     error: str  # only for an image that could not be read
+
+
+class _Job(NamedTuple):
+    source: Source
+    phrases: list[str]
+    boxes: np.ndarray | None = None
 
 
 def as_detections(
@@ -63,15 +75,36 @@ def _device(name: str | None) -> torch.device:
         raise InputError(f"The device {name!r} cannot be used: {cause}") from None
 
 
+def _jobs(sources: Iterable[Source], phrases: list, boxes: Any) -> Iterator[_Job]:
+    """``phrases`` is one list for all images, or a list of lists."""
+    if phrases and isinstance(phrases[0], list):
+        jobs = (_Job(*pair) for pair in inputs.paired(sources, phrases, "phrases"))
+    else:
+        jobs = (_Job(source, phrases) for source in sources)
+    if boxes is None:
+        return jobs
+    pairs = inputs.paired(jobs, inputs.boxes_per_image(boxes), "boxes")
+    return (job._replace(boxes=own) for job, own in pairs)
+
+
 class PhraseInferencer:
-    """Finds phrases in images.
+    """Finds phrases in images. Threads may share one.
 
     Args:
-        model: a model folder, a work folder, a checkpoint, or an OWL-ViT by Hugging Face name or
-            folder. The default is ``google/owlvit-base-patch32``.
+        model: a model folder, a work folder, a checkpoint, or a published model by Hugging Face
+            name or folder. By default, the default model of ``dbnet-mm detect``.
         device: by default the GPU, if there is one.
-        precision: 'auto' is bfloat16 where the hardware gains from it; or 'bf16', 'fp32'.
+        precision: the number format. 'auto' is the fastest for the hardware; or 'bf16', 'fp32'.
         batch_size: images encoded at a time.
+        options: defaults for every call, which may override them:
+
+            - ``threshold``: the least score; by default the model's own.
+            - ``top_k``: at most this many boxes a phrase. Alone, whatever their score.
+            - ``nms_iou``: boxes that overlap by more than this are one object.
+            - ``one_label``: give each object its best phrase only.
+            - ``not_``: drop what fits this phrase, or one of these, better.
+            - ``tiles``: also look at N x N tiles. By default only long photos are tiled; 1 never.
+            - ``exclude``: globs of files and folders to leave out.
     """
 
     def __init__(
@@ -80,29 +113,81 @@ class PhraseInferencer:
         device: str | None = None,
         precision: str = "auto",
         batch_size: int | None = None,
+        **options: Any,
     ) -> None:
+        self.options = Options(**options)
         self.device = _device(device)
         self.stored = open_model(model)
         self.model = self.stored.build(precision=precision).to(self.device).for_inference()
         self.batch_size = batch_size or (1 if self.device.type == "cpu" else 16)
-        threshold = self.stored.card.threshold
-        self.threshold = _UNCALIBRATED_THRESHOLD if threshold is None else threshold
+        self.threshold = self.stored.card.detect_threshold
+        self._encoding_images = CopyableLock()  # one batch already takes every core
+
+    def _with(self, **overrides: Any) -> Options:
+        return replace(self.options, **{k: v for k, v in overrides.items() if v is not None})
+
+    def decode(self, source: Source, tiles: int | None = None) -> Photo:
+        """A large JPEG is decoded only as finely as the model can use."""
+        return inputs.decode(source, _LEAST_DECODED_SIDE * (tiles or self.options.tiles or 1))
+
+    def _encode_crops(self, crops: list[np.ndarray], boxes: list[Tensor] | None) -> Regions:
+        tensors = [torch.from_numpy(crop).permute(2, 0, 1) for crop in crops]
+        with self._encoding_images:
+            return self.model.encode_regions(tensors, boxes)
+
+    def _encode_in_tiles(
+        self, pixels: np.ndarray, plan: list[tiling.Window], boxes: Tensor | None
+    ) -> Regions:
+        if len(plan) == 1 or (boxes is not None and not len(boxes)):
+            return self._encode_crops([pixels], None if boxes is None else [boxes])
+        if boxes is None:
+            return tiling.encode_tiles(self._encode_crops, pixels, plan, self.batch_size)
+        return tiling.encode_boxes_in_tiles(self._encode_crops, pixels, plan, boxes)
 
     @torch.no_grad()
-    def encode_pixels(
-        self, pixels: Sequence[np.ndarray], boxes: Sequence[np.ndarray] | None = None
+    def encode_photos(
+        self,
+        photos: Sequence[Photo],
+        boxes: Sequence[np.ndarray] | None = None,
+        tiles: int | None = None,
     ) -> Regions:
-        """:meth:`encode_regions` for decoded (H, W, 3) uint8 RGB arrays and checked boxes."""
-        tensors = [torch.from_numpy(array).permute(2, 0, 1) for array in pixels]
-        if boxes is not None:
-            return self.model.encode_regions(tensors, list(map(torch.from_numpy, boxes)))
-        return self.model.encode_regions(tensors)
+        """:meth:`encode_regions` for decoded photos and checked boxes."""
+        pixels, scales = [p.pixels for p in photos], np.stack([p.scale for p in photos])
+        tiles = tiles or self.options.tiles
+        plans = [tiling.plan_windows(own.shape[1], own.shape[0], tiles) for own in pixels]
+        given = None
+        if boxes:
+            given = [torch.from_numpy(own * s) for own, s in zip(boxes, scales, strict=True)]
+        if all(len(plan) == 1 for plan in plans):
+            regions = self._encode_crops(pixels, given)
+        else:
+            parts = [
+                self._encode_in_tiles(pixels[row], plan, given[row] if given else None)
+                for row, plan in enumerate(plans)
+            ]
+            regions = Regions.merge(parts, [[place] for place in range(len(parts))])
+        if boxes:  # they come back exactly as given
+            exact = pad_boxes(list(map(torch.from_numpy, boxes))).xyxy
+            return regions._replace(boxes=exact.to(self.device))
+        if (scales == 1).all():
+            return regions
+        sizes = regions.boxes.new_tensor([photo.size for photo in photos])
+        enlarged = regions.boxes / regions.boxes.new_tensor(scales)[:, None]
+        return regions._replace(boxes=clip_boxes(enlarged, sizes))
 
-    def encode_regions(self, images: Images, boxes: Any = None) -> Regions:
+    def encode_regions(
+        self, images: Images, boxes: Any = None, tiles: int | None = None
+    ) -> Regions:
         """Step 1: boxes (B, R, 4) in each image's pixels, features (B, R, D) and a mask (B, R)."""
-        pixels = list(map(inputs.pixels_of, inputs.expand_images(images)))
-        given = None if boxes is None else inputs.checked_boxes(boxes, len(pixels))
-        return self.encode_pixels(pixels, given)
+        options = self._with(tiles=tiles)
+        jobs = list(_jobs(inputs.expand_images(images, options.exclude), [], boxes))
+        if not jobs:
+            raise InputError("There are no images to encode.")
+        return self._encode_jobs([self.decode(job.source, tiles) for job in jobs], jobs, tiles)
+
+    def _encode_jobs(self, photos: list[Photo], jobs: list[_Job], tiles: int | None) -> Regions:
+        given = [job.boxes for job in jobs if job.boxes is not None]
+        return self.encode_photos(photos, given or None, tiles)
 
     @torch.no_grad()
     def encode_phrases(self, texts: str | Iterable[str]) -> Classifiers:
@@ -116,38 +201,99 @@ class PhraseInferencer:
         """Step 3: logits (B, T, R). Their sigmoid is the probability."""
         return self.model.score(regions, classifiers)
 
-    def _cut(self, threshold: float | None, top_k: int | None) -> float:
-        if top_k is not None and top_k < 1:
-            raise InputError(f"top_k must be at least 1, not {top_k}.")
-        if threshold is None:
-            return 0.0 if top_k else self.threshold
-        if not 0 <= threshold <= 1:
-            raise InputError(f"The threshold is a probability from 0 to 1, not {threshold}.")
-        return threshold
-
-    @torch.no_grad()
     def select(
         self,
         regions: Regions,
         classifiers: Classifiers,
         threshold: float | None = None,
         top_k: int | None = None,
+        **options: Any,
     ) -> list[Selection]:
         """Step 3 with NMS and the cut: each image's phrase indices, region indices and scores."""
-        nms_iou = self.model.test_cfg["nms_iou"]
-        return self.model.select(regions, classifiers, nms_iou, self._cut(threshold, top_k), top_k)
+        asked = self._with(threshold=threshold, top_k=top_k, **options)
+        return self.select_against(regions, classifiers, self.encode_rivals(asked), asked)
 
-    def _results(
+    def encode_rivals(self, options: Options) -> Classifiers | None:
+        """The classifiers of the phrases to exclude, if there are any."""
+        return self.encode_phrases(options.not_) if options.not_ else None
+
+    @torch.no_grad()
+    def select_against(
         self,
-        batch: dict[int, np.ndarray],
-        boxes: list[np.ndarray] | None,
-        texts: Sequence[str],
-        select: Callable[[Regions], list[Selection]],
-    ) -> dict[int, list[Detection]]:
-        if not batch:
-            return {}
-        regions = self.encode_pixels(list(batch.values()), boxes and [boxes[i] for i in batch])
-        return dict(zip(batch, as_detections(regions, select(regions), texts), strict=True))
+        regions: Regions,
+        classifiers: Classifiers,
+        rivals: Classifiers | None,
+        options: Options,
+    ) -> list[Selection]:
+        """:meth:`select`, where the phrases of ``options.not_`` are encoded as ``rivals``."""
+        nms_iou = DETECT_NMS_IOU if options.nms_iou is None else options.nms_iou
+        least = options.least_score(self.threshold)
+        if not (options.one_label or rivals):
+            return self.model.select(regions, classifiers, nms_iou, least, options.top_k)
+        # The best K are counted after the contest, so that losers leave no gaps.
+        selections = self.model.select(regions, classifiers, nms_iou, least, None)
+        rival_scores = self.score(regions, rivals).sigmoid() if rivals else None
+        for image, (found, boxes) in enumerate(zip(selections, regions.boxes, strict=True)):
+            if rival_scores is not None:
+                found = rivalry.drop_outscored(found, boxes, rival_scores[image].amax(0), nms_iou)
+            if options.one_label:
+                found = rivalry.keep_best_phrase(found, boxes, nms_iou)
+            selections[image] = rivalry.keep_top_k(found, options.top_k) if options.top_k else found
+        return selections
+
+    def outcomes(
+        self,
+        sources: Iterable[Source],
+        texts: Any,
+        options: Options,
+        boxes: Any = None,
+        full_size: bool = False,
+    ) -> Iterator[tuple[Result, Photo] | ImageError]:
+        """Each image's result with its photo, or its error. ``sources`` is read as needed."""
+        phrases: list = inputs.phrases_per_image(texts)
+        is_shared = not (phrases and isinstance(phrases[0], list))
+        for asked in [phrases] if is_shared else phrases:
+            if len(asked) == 1:
+                inputs.refuse_list(asked[0], "Pass a list of strings, or one phrase a line.")
+        shared = self.encode_phrases(phrases) if is_shared else None
+        rivals = self.encode_rivals(options)
+
+        def load(job: _Job) -> Photo:
+            return (
+                inputs.decode(job.source) if full_size else self.decode(job.source, options.tiles)
+            )
+
+        def find(photos: list[Photo], jobs: list[_Job]) -> list[list[Detection]]:
+            regions = self._encode_jobs(photos, jobs, options.tiles)
+            found: list[list[Detection]] = []
+            for asked, run in groupby(job.phrases for job in jobs):
+                rows = slice(len(found), len(found) + len(list(run)))
+                own = Regions(*(column[rows] for column in regions))
+                classifiers = shared or self.encode_phrases(asked)
+                selections = self.select_against(own, classifiers, rivals, options)
+                found += as_detections(own, selections, asked)
+            return found
+
+        for outcome in map_batches(load, find, _jobs(sources, phrases, boxes), self.batch_size):
+            if isinstance(outcome, ImageError):
+                yield outcome
+            else:
+                photo, found = outcome
+                width, height = photo.size
+                yield Result(image=photo.path, width=width, height=height, detections=found), photo
+
+    def _outcomes_of(
+        self, images: Images, texts: Any, options: Options, boxes: Any, full_size: bool
+    ) -> Iterator[tuple[Result, Photo] | ImageError]:
+        """Opens folders, and warns of the photos that were left out."""
+        skipped: Counter[str] = Counter()
+        sources = inputs.expand_images(images, options.exclude, skipped)
+        for outcome in self.outcomes(sources, texts, options, boxes, full_size):
+            if not isinstance(outcome, ImageError):
+                skipped[FURTHER_PAGES] += outcome[1].pages - 1
+            yield outcome
+        if skipped[FURTHER_PAGES] or skipped[RAW_FILES]:
+            warnings.warn(describe_skipped(skipped), stacklevel=3)
 
     def stream(
         self,
@@ -156,28 +302,15 @@ class PhraseInferencer:
         threshold: float | None = None,
         top_k: int | None = None,
         boxes: Any = None,
+        **options: Any,
     ) -> Iterator[tuple[Result, np.ndarray] | ImageError]:
-        """As :meth:`__call__`, in constant memory: each result with its pixels, or the error."""
-        items = inputs.expand_images(images)
-        phrases = inputs.phrases_per_image(texts, len(items))
-        given = None if boxes is None else inputs.checked_boxes(boxes, len(items))
-        self._cut(threshold, top_k)
-        loaded = enumerate(prefetch(inputs.pixels_of, items, 2 * self.batch_size))
-        for asked, run in groupby(loaded, key=lambda pair: phrases[pair[0]]):
-            classifiers = self.encode_phrases(asked)
-            select = partial(self.select, classifiers=classifiers, threshold=threshold, top_k=top_k)
-            while batch := dict(islice(run, self.batch_size)):  # noqa: B031
-                good = {i: p for i, p in batch.items() if not isinstance(p, ImageError)}
-                found = self._results(good, given, asked, select)
-                for i, pixels in batch.items():
-                    if isinstance(pixels, ImageError):
-                        yield pixels
-                        continue
-                    name, (height, width) = inputs.name_of(items[i]), pixels.shape[:2]
-                    yield (
-                        Result(image=name, width=width, height=height, detections=found[i]),
-                        pixels,
-                    )
+        """As :meth:`__call__`, in constant memory: each result with its pixels, or the error.
+
+        The pixels are at full size, so that the boxes can be cut out of them.
+        """
+        asked = self._with(threshold=threshold, top_k=top_k, **options)
+        for outcome in self._outcomes_of(images, texts, asked, boxes, full_size=True):
+            yield outcome if isinstance(outcome, ImageError) else (outcome[0], outcome[1].pixels)
 
     def __call__(
         self,
@@ -186,21 +319,23 @@ class PhraseInferencer:
         threshold: float | None = None,
         top_k: int | None = None,
         boxes: Any = None,
+        **options: Any,
     ) -> list[Result]:
         """One result for each image.
 
         Args:
-            images: a path, a folder, an RGB array or a PIL image, or a list of those.
+            images: a path, a folder, a file's bytes, an open file, an RGB array or tensor, or a
+                PIL image; or any iterable of those.
             texts: a phrase or a list of phrases, or one list for each image.
-            threshold: the least score; by default the model's own.
-            top_k: at most this many boxes a phrase. Alone, it gives them whatever their score.
             boxes: your own (N, 4) boxes to choose among, or one such array for each image.
+            threshold, top_k, options: as for the constructor.
 
         A lone image that cannot be read raises. Among several, it warns and its result has
         ``error``.
         """
+        asked = self._with(threshold=threshold, top_k=top_k, **options)
         results = []
-        for outcome in self.stream(images, texts, threshold, top_k, boxes):
+        for outcome in self._outcomes_of(images, texts, asked, boxes, full_size=False):
             if not isinstance(outcome, ImageError):
                 results.append(outcome[0])
                 continue

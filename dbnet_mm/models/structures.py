@@ -35,6 +35,11 @@ class Regions(NamedTuple):
     features: Tensor  # (B, R, D)
     valid: Tensor  # (B, R), False for padding
 
+    @staticmethod
+    def of_one(boxes: Tensor, features: Tensor) -> "Regions":
+        """A batch of one image, from its boxes (R, 4) and features (R, D)."""
+        return Regions(boxes[None], features[None], boxes.new_ones(1, len(boxes)).bool())
+
     def of_image(self, index: int) -> "Regions":
         """One image's regions, as a batch of one."""
         return Regions(*(column[index : index + 1] for column in self))

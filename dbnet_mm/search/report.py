@@ -1,44 +1,70 @@
 """Printing and drawing search results."""
 
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
 
-from dbnet_mm.inference.detect import format_box
-from dbnet_mm.search.index import Hit
+from dbnet_mm.inference.report import describe_box
 from dbnet_mm.utils.files import atomic_file
-from dbnet_mm.utils.images import ImageError, read_image
-from dbnet_mm.utils.outputs import HITS, check_output, picture_kind
+from dbnet_mm.utils.images import ImageError, read_photo
+from dbnet_mm.utils.outputs import HITS, check_output, is_stdout, picture_kind
 from dbnet_mm.utils.progress import printable
-from dbnet_mm.visualization.drawing import Mark, contact_sheet, draw_marks, save_picture
+from dbnet_mm.visualization import drawing
+from dbnet_mm.visualization.drawing import Mark
+
+if TYPE_CHECKING:
+    from dbnet_mm.search.index import Hit
 
 _SHEET_PHOTOS = 200
 
 
-def draw_hit(hit: Hit, label: str, side: int) -> Image.Image:
+def short_names(paths: Sequence[str]) -> list[str]:
+    """The end of each path: its name, with as many folders as tell it from the others."""
+    parts = [Path(path).parts for path in paths]
+    names = []
+    for own in parts:
+        length = 1
+        while any(other != own and other[-length:] == own[-length:] for other in parts):
+            length += 1
+        names.append(printable(os.path.join(*own[-length:])))
+    return names
+
+
+def draw_hit(hit: "Hit", label: str, side: int) -> Image.Image:
     try:
-        pixels = read_image(hit["image"])
+        photo = read_photo(hit["image"], least_side=side)
     except ImageError as error:
         blank = np.full((side, side, 3), 230, np.uint8)
-        return draw_marks(
-            blank, [Mark((0, 0, 0, 0), f"{Path(error.name).name}: {error.cause}")], side
-        )
-    return draw_marks(pixels, [Mark(hit["box"], f"{label} {hit['score']:.2f}")], side)
+        return drawing.draw_marks(blank, [Mark((0, 0, 0, 0), f"{label} {error.cause}")], side)
+    return drawing.draw_marks(
+        photo.pixels, [Mark((photo.scale * hit["box"]).tolist(), label)], side
+    )
 
 
-def report_hits(hits: Sequence[Hit], json_file: Path | None, sheet: Path | None) -> None:
-    for output, kind in ((json_file, HITS), (sheet, picture_kind())):
-        if output:
-            check_output(output, kind)
+def check_outputs(json_file: Path | None, sheet: Path | None, example: Path | None) -> None:
+    inputs = [example] if example else []
+    if json_file:
+        check_output(json_file, HITS, inputs)
+    if sheet:
+        drawing.picture_format(sheet)
+        check_output(sheet, picture_kind(), inputs)
+
+
+def report_hits(hits: Sequence["Hit"], json_file: Path | None, sheet: Path | None) -> None:
     if json_file:
         with atomic_file(json_file) as draft:
             draft.write_text("".join(json.dumps(hit) + "\n" for hit in hits))
-    if json_file != Path("/dev/stdout"):
-        lines = [f"{h['score']:.3f}  {format_box(h['box'])}  {printable(h['image'])}" for h in hits]
+    if not is_stdout(json_file):
+        lines = [describe_box(hit["score"], hit["box"], printable(hit["image"])) for hit in hits]
         print("\n".join(lines) or "Nothing found.")
     if sheet:
-        pictures = [draw_hit(hit, Path(hit["image"]).name, 360) for hit in hits[:_SHEET_PHOTOS]]
-        save_picture(contact_sheet(pictures, 5), sheet)
+        shown, pictures = hits[:_SHEET_PHOTOS], []
+        for rank, name in enumerate(short_names([hit["image"] for hit in shown])):
+            label = name if drawing.can_draw(name) else f"#{rank + 1}"
+            pictures.append(draw_hit(shown[rank], f"{label} {shown[rank]['score']:.2f}", 360))
+        drawing.save_picture(drawing.contact_sheet(pictures, 5), sheet)

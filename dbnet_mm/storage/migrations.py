@@ -1,9 +1,10 @@
 """Bringing what earlier releases stored up to today's formats, as it is loaded.
 
-The files on disk stay as they are. ``tests/storage/released`` has samples from each release.
+Loading changes no file. ``tests/storage/released`` has samples from each release.
 """
 
 import copy
+import sqlite3
 from typing import Any
 
 CARD_VERSION = 2  # of model.json, and of the same card inside a checkpoint
@@ -70,3 +71,13 @@ def migrate_config(config: Any) -> None:
         hooks["model_folder"]["target_precision"] = hooks["model_folder"].pop("precision")
     if "pooling" in (pathway := (config.get("model") or {}).get("region_pathway") or {}):
         _name_the_extractor(pathway)
+
+
+def upgrade_catalogue(catalogue: sqlite3.Connection, version: int) -> None:
+    """Bring an index's catalogue up to today's format, in place. Only ``index`` does this.
+
+    Format 1 is searched as it is. It has no digests, and a photo without one is encoded again,
+    since that format kept regions that were not the most like an object.
+    """
+    if version == 1:
+        catalogue.execute("ALTER TABLE photos ADD COLUMN digest TEXT")

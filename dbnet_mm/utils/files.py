@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import msgspec
 from filelock import FileLock, Timeout
@@ -97,6 +97,13 @@ def atomic_file(path: PathLike) -> Iterator[Path]:
         finally:
             if draft.exists():
                 draft.unlink()
+
+
+@contextmanager
+def atomic_text(path: PathLike) -> Iterator[TextIO]:
+    """Like :func:`atomic_file`, but yields the draft opened for UTF-8 text."""
+    with atomic_file(path) as draft, draft.open("w", encoding="utf-8") as file:
+        yield file
 
 
 @contextmanager

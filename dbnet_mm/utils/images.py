@@ -1,11 +1,15 @@
 """Decoding images. Every interface sees the same pixels: upright, 8-bit RGB."""
 
+import io
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import pillow_heif
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from dbnet_mm.utils.errors import InputError
@@ -13,9 +17,20 @@ from dbnet_mm.utils.files import PathLike
 from dbnet_mm.utils.limits import MAX_PIXELS
 
 IMAGE_SUFFIXES = frozenset(
-    ".jpg .jpeg .jfif .png .bmp .gif .tif .tiff .webp .avif .ppm .pgm .heic .heif".split()
+    ".jpg .jpeg .jpe .jfif .mpo .png .apng .bmp .dib .gif .tif .tiff .webp .avif .heic .heif .hif "
+    ".jp2 .j2k .j2c .jpc .jpf .jpx .ppm .pgm .pbm .pnm .pfm .pcx .tga .sgi .ras .psd .qoi .dds "
+    ".ico .fit .fits .xbm .xpm".split()
 )
+# Many of these are TIFF files, in which Pillow would find the thumbnail and not the photo.
+RAW_SUFFIXES = frozenset(
+    ".3fr .arw .cr2 .cr3 .crw .dng .erf .iiq .kdc .mrw .nef .nrw .orf .pef .raf .raw .rw2 .rwl "
+    ".sr2 .srw .x3f".split()
+)
+_BIT_DEPTHS = 8, 10, 12, 14, 16
 
+ImageFile = PathLike | bytes  # a path, or a file's content
+
+pillow_heif.register_heif_opener()
 # Pillow's own limit would refuse a 200-megapixel phone photo; ours is checked below.
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
@@ -32,53 +47,147 @@ class ImageError(InputError):
         return f"{self.name}: {self.cause}"
 
 
+class Photo(NamedTuple):
+    """A decoded image. Boxes are always given in its full ``size``."""
+
+    pixels: np.ndarray  # (H, W, 3) uint8 RGB, upright, perhaps reduced
+    size: tuple[int, int]  # width and height, upright and not reduced
+    path: str | None = None
+    pages: int = 1  # in its file, of which this is the first
+
+    @classmethod
+    def of(cls, pixels: np.ndarray) -> "Photo":
+        return cls(pixels, (pixels.shape[1], pixels.shape[0]))
+
+    @property
+    def scale(self) -> np.ndarray:
+        """(4,) multiply a box by this to find it in ``pixels``."""
+        return np.tile(np.divide(self.pixels.shape[1::-1], self.size), 2).astype(np.float32)
+
+
 @contextmanager
-def _open(path: PathLike) -> Iterator[Image.Image]:
-    too_large = f"larger than the limit of {MAX_PIXELS:,} pixels"
+def decoding(name: PathLike) -> Iterator[None]:
+    """Turn whatever goes wrong with one image into an :class:`ImageError`."""
     try:
-        with Image.open(path) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
+        yield
+    except ImageError:
+        raise
     except Image.DecompressionBombError:
-        raise ImageError(path, too_large) from None
+        raise ImageError(name, f"larger than the limit of {MAX_PIXELS:,} pixels") from None
     except FileNotFoundError:
-        raise ImageError(path, "no such file") from None
+        raise ImageError(name, "no such file") from None
     except UnidentifiedImageError:
-        raise ImageError(path, "empty, or not an image that Pillow reads") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise ImageError(path, f"cannot be decoded ({error})") from None
+        raise ImageError(name, "empty, or not an image that Pillow reads") from None
+    except MemoryError:
+        raise ImageError(name, "there is not enough memory to decode it") from None
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
+        raise ImageError(name, f"cannot be decoded ({str(error).strip()})") from None
 
 
-def _is_turned(image: Image.Image) -> int:
-    return image.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9)
+@contextmanager
+def _open(file: ImageFile) -> Iterator[Image.Image]:
+    name = f"An image of {len(file):,} bytes" if isinstance(file, bytes) else file
+    if Path(name).suffix.lower() in RAW_SUFFIXES:
+        raise ImageError(name, "a camera raw file; export it as JPEG or TIFF")
+    with decoding(name), Image.open(io.BytesIO(file) if isinstance(file, bytes) else file) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        yield image
+
+
+def _orientation(image: Image.Image) -> int:
+    return image.getexif().get(ExifTags.Base.Orientation, 1)
+
+
+def to_eight_bits(values: np.ndarray) -> np.ndarray:
+    """Scale by the smallest usual range that holds the values.
+
+    Cameras store 10 to 14 bits in 16 without saying so, and floats run to 1 or to 255.
+    """
+    if values.dtype == np.uint8:
+        return values
+    values = np.nan_to_num(values, posinf=0).clip(min=0)
+    top = float(values.max())
+    if values.dtype.kind in "fb" and top < 2:  # resampling overshoots 1 a little
+        full = 1.0
+    else:
+        full = next((2**bits - 1 for bits in _BIT_DEPTHS if top < 2**bits), top)
+    return (values * np.float32(255 / full)).round().clip(max=255).astype(np.uint8)
 
 
 def to_rgb(image: Image.Image, upright: bool = True) -> np.ndarray:
-    """(H, W, 3) uint8. Transparent parts become white; 16-bit values are scaled, not clipped."""
-    if upright and _is_turned(image):
+    """A new (H, W, 3) uint8 array. Transparent parts become white."""
+    if upright and _orientation(image) in range(2, 9):
         image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    elif image.mode == "F":
-        values = np.nan_to_num(np.asarray(image))
-        image = Image.fromarray(values * 255 if values.max() <= 1 else values)
+    if image.mode.startswith(("I", "F")):
+        image = Image.fromarray(to_eight_bits(np.asarray(image)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
 
 
+def _is_deep_colour(image: Image.Image) -> bool:
+    """Whether a file that is not loaded yet has 16 bits in each colour channel."""
+    layouts = (str(tile[3]) for tile in getattr(image, "tile", ()))
+    return image.mode in ("RGB", "RGBA") and any(";16" in layout for layout in layouts)
+
+
+def _decode_deep_colour(file: ImageFile, image: Image.Image) -> Image.Image:
+    """Pillow keeps only each value's high byte, which leaves 12-bit data black."""
+    import cv2
+
+    content = file if isinstance(file, bytes) else Path(file).read_bytes()
+    values = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
+    if values is None:
+        raise ValueError("damaged 16-bit data")
+    colours = Image.fromarray(to_eight_bits(values[..., 2::-1]))
+    if values.shape[2] == 4:
+        colours.putalpha(Image.fromarray(to_eight_bits(values[..., 3])))
+    if image.format == "PNG":  # a TIFF comes out of either library upright
+        colours.getexif()[ExifTags.Base.Orientation] = _orientation(image)
+    return colours
+
+
+def read_photo(file: ImageFile, least_side: int | None = None, upright: bool = True) -> Photo:
+    """Decode a file as :func:`to_rgb` does, or raise :class:`ImageError`.
+
+    A large JPEG is decoded at a half, a quarter or an eighth, if its sides keep ``least_side``.
+    """
+    path = None if isinstance(file, bytes) else os.fspath(file)
+    with _open(file) as image:
+        pages = getattr(image, "n_frames", 1) if image.format == "TIFF" else 1
+        if least_side and image.format in ("JPEG", "MPO"):
+            width, height = image.size
+            size = (height, width) if upright and _orientation(image) in range(5, 9) else image.size
+            image.draft(None, (least_side, least_side))
+            return Photo(to_rgb(image, upright), size, path)
+        if image.format in ("PNG", "TIFF") and _is_deep_colour(image):
+            image = _decode_deep_colour(file, image)
+        return Photo.of(to_rgb(image, upright))._replace(path=path, pages=pages)
+
+
 def read_image(path: PathLike, upright: bool = True) -> np.ndarray:
-    """Decode a file as :func:`to_rgb` does, or raise :class:`ImageError`."""
-    with _open(path) as image:
-        return to_rgb(image, upright)
+    """A file's pixels, at full size."""
+    return read_photo(path, upright=upright).pixels
 
 
 def probe_image(path: Path) -> tuple[tuple[int, int], tuple[int, int]]:
     """Check that a file decodes. Returns its (width, height) as stored, and upright."""
     with _open(path) as image:
-        stored = image.size
-        sideways = image.getexif().get(ExifTags.Base.Orientation, 1) in range(5, 9)
-        image.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size
+        stored = image.size  # but Pillow always shows a TIFF upright
+        sideways = image.format != "TIFF" and _orientation(image) in range(5, 9)
+        if image.format in ("JPEG", "MPO"):
+            image.draft(None, (1, 1))  # an eighth of its size
         image.load()
     return stored, (stored[1], stored[0]) if sideways else stored
+
+
+def is_image(path: Path) -> bool:
+    """Whether the content is that of a common format. For files whose name does not tell."""
+    formats = "JPEG", "PNG", "GIF", "TIFF", "WEBP", "BMP", "JPEG2000", "AVIF", "HEIF"
+    Image.init()
+    try:
+        with decoding(path), Image.open(path, formats=[f for f in formats if f in Image.OPEN]):
+            return True
+    except ImageError:
+        return False

@@ -97,6 +97,11 @@ def free_name(path: PathLike, kind: Kind, inputs: Iterable[PathLike] = ()) -> Pa
     return next(name for name in names if not _objection(name, kind, inputs))
 
 
+def is_stdout(output: PathLike | None) -> bool:
+    """Whether an output takes the place of the printed results."""
+    return output is not None and Path(output) == Path("/dev/stdout")
+
+
 def require_new_folder(folder: Path) -> None:
     """For an output that is a whole folder, such as a model: it never replaces anything."""
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):

@@ -3,13 +3,14 @@
 import importlib.util
 import io
 import textwrap
+import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageDraw, ImageFont
+from PIL import ExifTags, Image, ImageDraw, ImageFont, features
 
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import PathLike, atomic_file
@@ -37,6 +38,20 @@ def font(size: int) -> ImageFont.FreeTypeFont:
     spec = importlib.util.find_spec("matplotlib")
     assert spec and spec.origin
     return ImageFont.truetype(Path(spec.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", size)
+
+
+@lru_cache(maxsize=4096)
+def can_draw(text: str) -> bool:
+    """Whether ``text`` would be legible: no empty squares, and no script set the wrong way."""
+    if text.isascii():
+        return True
+    from matplotlib.ft2font import FT2Font
+
+    directions = set(map(unicodedata.bidirectional, text))
+    if directions & {"R", "AL"} and not features.check("raqm"):
+        return False
+    glyphs = FT2Font(str(font(12).path))
+    return all(letter.isspace() or glyphs.get_char_index(ord(letter)) for letter in text)
 
 
 def one_line(text: str, length: int) -> str:
@@ -73,7 +88,7 @@ def draw_marks(image: np.ndarray, marks: Sequence[Mark], side: int | None = None
     side = side or min(max(long, _MIN_SIDE), _MAX_SIDE)
     scale = side / long
     size = max(round(image.shape[1] * scale), 1), max(round(image.shape[0] * scale), 1)
-    canvas = Image.fromarray(image).resize(size)
+    canvas = Image.fromarray(image).resize(size, reducing_gap=3)
     draw, letters, line = ImageDraw.Draw(canvas), font(max(side // 42, 12)), max(side // 260, 2)
     limits = [canvas.width - 1, canvas.height - 1] * 2
     boxes = [tuple(np.clip(np.multiply(m.box, scale), 0, limits).tolist()) for m in marks]

@@ -12,7 +12,7 @@ from PIL import Image
 
 from dbnet_mm.data.tables.queries import in_level
 from dbnet_mm.models import samples as unpack
-from dbnet_mm.visualization.drawing import PALETTE, Mark, draw_marks, save_picture
+from dbnet_mm.visualization.drawing import PALETTE, Mark, can_draw, draw_marks, save_picture
 
 
 def pixels_of_inputs(inputs: torch.Tensor) -> np.ndarray:
@@ -30,7 +30,8 @@ def draw_result(image: np.ndarray, sample: Any) -> Image.Image:
             continue
         marks += [Mark(box, colour=len(shown), dashed=True) for box in truths]
         for best in (found.labels == query).nonzero()[:1, 0]:
-            label = f"{sample.text[query]} {found.scores[best]:.2f}"
+            name = sample.text[query] if can_draw(sample.text[query]) else f"#{query + 1}"
+            label = f"{name} {found.scores[best]:.2f}"
             marks.append(Mark(found.bboxes[best].tolist(), label, len(shown)))
         shown.add(truths.tobytes())
     return draw_marks(image, marks)

@@ -1,147 +1,214 @@
-"""A Gradio page for trying a model, and for searching an index."""
+"""A Gradio page for trying a model and searching an index: its layout and its events."""
 
+import html
 import os
-import threading
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import wraps
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 import gradio as gr
-import numpy as np
-from PIL import Image
 
-from dbnet_mm.inference.detect import describe_detections, draw_detections
-from dbnet_mm.inference.inferencer import PhraseInferencer, as_detections
-from dbnet_mm.models.structures import Regions
-from dbnet_mm.utils.errors import InputError
-from dbnet_mm.utils.images import ImageError, read_image
-
-if TYPE_CHECKING:
-    from dbnet_mm.search.index import PhraseIndex
+from dbnet_mm.data.readers.export import WRITERS
+from dbnet_mm.web.actions import Found, Page, Shown
 
 MAX_UPLOAD_MB = 30
-_MAX_PHRASES = 200
-_MAX_BOXES = 50  # a phrase
-_SHOWN_SIDE = 1280
-_HITS = 24
+
+_CSS = """
+#result img, #opened img { max-height: 66vh; }
+#result img { cursor: crosshair; }
+#found textarea { font-family: var(--font-mono); }
+#hits .grid-wrap { max-height: none; }
+#hits .grid-container {
+    grid-template-columns: repeat(auto-fill, minmax(min(200px, 44%), 1fr));
+    grid-template-rows: none; grid-auto-rows: auto;
+}
+#hits .thumbnail-lg { display: flex; flex-direction: column; aspect-ratio: auto; height: 100%; }
+#hits .thumbnail-lg img { height: auto; aspect-ratio: 1; }
+#hits .caption-label {
+    position: static; max-width: none; border: 0; background: none; opacity: 1;
+    white-space: normal; overflow-wrap: anywhere; text-align: center;
+}
+#hits .thumbnail-item.selected {
+    --ring-color: transparent; border-color: var(--border-color-primary);
+}
+"""
+# The slider's number field may be empty or out of range while someone types in it.
+_WITH_VALID_THRESHOLD = """(...values) => {
+    const typed = parseFloat(values[2]);
+    values[2] = Number.isNaN(typed) ? %r : Math.min(Math.max(typed, 0), 1);
+    return values;
+}"""
+_DOWNLOAD = """(file) => {
+    if (file) Object.assign(document.createElement("a"),
+        {href: file.url, download: file.orig_name}).click();
+}"""
+_SCROLL_TO_OPENED = """() => setTimeout(
+    () => document.getElementById("opened")?.scrollIntoView({behavior: "smooth"}), 100)"""
+# An event that comes while an earlier one runs waits, where Gradio would drop it.
+_LATEST: dict[str, Any] = {"trigger_mode": "always_last"}
 
 
-@dataclass(frozen=True, eq=False)
-class EncodedPhoto:
-    """What a visitor's session keeps: the regions, and a picture small enough to redraw at once."""
-
-    regions: Regions
-    picture: np.ndarray
-    scale: float
-
-
-def _exclusive(method: Callable) -> Callable:
-    """Gradio runs events in threads, and the model's phrase cache serves one at a time."""
-
-    @wraps(method)
-    def locked(self: "Page", *arguments: Any) -> Any:
-        with self.lock:
-            return method(self, *arguments)
-
-    return locked
-
-
-class Page:
-    """The page's actions. Messages go to text boxes, since Gradio's pop-ups render HTML."""
-
-    def __init__(self, inferencer: PhraseInferencer, index: "PhraseIndex | None" = None) -> None:
-        self.inferencer, self.index = inferencer, index
-        self.lock = threading.RLock()
-
-    @_exclusive
-    def load(self, path: str | None, text: str, threshold: float) -> tuple:
-        """Encodes the photo. Returns it, then what :meth:`show` returns."""
-        photo = None
-        if path is not None:
-            try:
-                pixels = read_image(path)
-            except ImageError as error:
-                return None, None, f"The photo is {error.cause}."
-            picture = Image.fromarray(pixels)
-            picture.thumbnail((_SHOWN_SIDE, _SHOWN_SIDE))
-            regions = self.inferencer.encode_pixels([pixels])
-            photo = EncodedPhoto(regions, np.array(picture), picture.width / pixels.shape[1])
-        return photo, *self.show(photo, text, threshold)
-
-    @_exclusive
-    def show(self, photo: EncodedPhoto | None, text: str, threshold: float) -> tuple:
-        if photo is None:
-            return None, "Drop in a photo."
-        phrases = [line.strip() for line in (text or "").splitlines() if line.strip()]
-        if not 0 < len(phrases) <= _MAX_PHRASES:
-            return photo.picture, f"Type 1 to {_MAX_PHRASES} phrases, one a line."
-        try:
-            classifiers = self.inferencer.encode_phrases(phrases)
-            selections = self.inferencer.select(photo.regions, classifiers, threshold, _MAX_BOXES)
-        except InputError as error:
-            return photo.picture, str(error)
-        found = as_detections(photo.regions, selections, phrases)[0]
-        scaled: list = [{**d, "box": [v * photo.scale for v in d["box"]]} for d in found]
-        listing = "\n".join(describe_detections(found)) or "Nothing scores above the threshold."
-        return draw_detections(photo.picture, scaled), listing
-
-    @_exclusive
-    def search(self, phrase: str) -> tuple[list, str]:
-        from dbnet_mm.search.report import draw_hit
-
-        assert self.index is not None
-        try:
-            hits = self.index.search(phrase, _HITS)
-        except InputError as error:
-            return [], str(error)
-        # Drawn copies go to the browser, so the server never serves a path of the collection.
-        captions = [f"{hit['score']:.2f} {os.path.basename(hit['image'])}" for hit in hits]
-        pictures = [draw_hit(hit, phrase, side=640) for hit in hits]
-        return list(zip(pictures, captions, strict=True)), f"The best {len(hits)} for: {phrase}"
-
-
-def _detect_tab(page: Page) -> None:
-    photo = gr.State()
-    with gr.Row():
-        with gr.Column():
-            upload = gr.Image(
-                label="Photo", type="filepath", image_mode=None, sources=["upload"], height=320
-            )
-            text = gr.Textbox(label="Phrases, one a line", lines=3, placeholder="a dog with a ball")
-            start = round(page.inferencer.threshold, 3)
-            threshold = gr.Slider(0, 1, start, step=0.001, label="Threshold")
-        with gr.Column():
-            picture = gr.Image(
-                label="Result", interactive=False, format="jpeg", buttons=["download"]
-            )
-            listing = gr.Textbox(label="Found", interactive=False, max_lines=12)
-    upload.change(page.load, [upload, text, threshold], [photo, picture, listing])
-    gr.on(
-        [text.change, threshold.change, photo.change],
-        page.show,
-        [photo, text, threshold],
-        [picture, listing],
-        trigger_mode="always_last",
-        show_progress="hidden",
+def _heading(page: Page) -> None:
+    name = page.inferencer.stored.name
+    name = os.path.join(*Path(name).resolve().parts[-2:]) if os.path.exists(name) else name
+    gr.HTML(
+        "<h1>Find anything you can describe</h1><p>Each phrase becomes a classifier over a photo's "
+        f"regions. This dbnet_mm runs the model <b>{html.escape(name)}</b>.</p>",
+        padding=False,
     )
 
 
-def _search_tab(page: Page) -> None:
-    phrase = gr.Textbox(label="Search for", placeholder="a child in a red coat", submit_btn=True)
-    status = gr.Textbox(label="Status", interactive=False)
-    gallery = gr.Gallery(label="Best photos", columns=4, object_fit="contain", format="jpeg")
-    phrase.submit(page.search, phrase, [gallery, status])
+class _SearchTab:
+    def __init__(self, page: Page) -> None:
+        with gr.Row():
+            phrase = gr.Textbox(
+                label="Search for", placeholder="a child in a red coat", submit_btn=True, scale=2
+            )
+            not_ = gr.Textbox(label="But not", placeholder="optional", max_lines=1)
+        is_lenient = gr.Checkbox(label="Show the nearest photos, however weak", container=False)
+        self.status = gr.Textbox(page.search("").message, label="Status", container=False)
+        # Gradio's own preview of a gallery cannot be closed when the next search comes.
+        with gr.Column(visible=False, elem_id="opened") as self.opened:
+            large = gr.Image(label="Hit", show_label=False, buttons=[], interactive=False)
+            with gr.Row():
+                more = gr.Button("Find more like it", variant="primary", size="md")
+                save = gr.DownloadButton("Download this hit", size="md")
+                close = gr.Button("Close", size="md")
+        self.gallery = gr.Gallery(
+            label="Best photos",
+            show_label=False,
+            object_fit="contain",
+            allow_preview=False,
+            buttons=[],
+            interactive=False,
+            elem_id="hits",
+        )
+        self.found, hit = gr.State(Found("")), gr.State()
+        # One queue for every kind of search, so that the answers come in the order of the asking.
+        self.event: dict[str, Any] = _LATEST | {
+            "concurrency_id": "search",
+            "show_progress_on": self.gallery,
+        }
+        self.outputs = [self.status, self.gallery, self.found, self.opened]
+
+        def search(*typed: Any) -> dict:
+            return self.display(page.search(*typed))
+
+        def open_hit(found: Found, click: gr.SelectData) -> Any:
+            if click.index >= len(found.hits) or not found.pictures[click.index][0].exists():
+                return gr.skip()  # a newer search has replaced it
+            picture = str(found.pictures[click.index][0])
+            return gr.Column(visible=True), picture, picture, found.hits[click.index]
+
+        def search_like(chosen: Any) -> dict:
+            return self.display(page.search_like_hit(chosen))
+
+        triggers = [phrase.submit, not_.submit, is_lenient.input]
+        gr.on(triggers, search, [phrase, not_, is_lenient], self.outputs, **self.event)
+        opening = self.gallery.select(
+            open_hit, self.found, [self.opened, large, save, hit], **_LATEST
+        )
+        opening.then(None, js=_SCROLL_TO_OPENED)
+        more.click(search_like, hit, self.outputs, **self.event)
+        close.click(lambda: gr.Column(visible=False), None, self.opened)
+
+    def display(self, found: Found) -> dict:
+        values = found.message, list(found.pictures), found, gr.Column(visible=False)
+        return dict(zip(self.outputs, values, strict=True))
+
+
+class _DetectTab:
+    def __init__(self, page: Page) -> None:
+        self.page, start = page, round(page.inferencer.threshold, 3)
+        with gr.Row():
+            with gr.Column(scale=2):
+                # A file and not an image, which Gradio would open before we could explain a fault.
+                upload = gr.File(label="Photo", height=150)
+                sample = gr.Button("Try a sample", size="sm")
+                text = gr.Textbox(
+                    label="Phrases, one a line",
+                    lines=3,
+                    max_lines=6,
+                    placeholder="a dog with a ball",
+                )
+                self.threshold = gr.Slider(0, 1, start, step=0.001, label="Threshold")
+                self.listing = gr.Textbox(
+                    page.show(None, "", start).message, label="Found", max_lines=7, elem_id="found"
+                )
+            with gr.Column(scale=3):
+                self.picture = gr.Image(
+                    label="Result",
+                    show_label=False,
+                    buttons=[],
+                    interactive=False,
+                    elem_id="result",
+                )
+                with gr.Column(visible=False) as self.actions:
+                    gr.Markdown("Click a box to find more like it.")
+                    with gr.Row(equal_height=True):
+                        self.save = gr.DownloadButton("Download the picture", size="md")
+                        save_labels = gr.Button("Download labels", size="md")
+                        format = gr.Dropdown(list(WRITERS), label="Format", container=False)
+        path, self.shown, archive = gr.State(), gr.State(Shown("")), gr.File(visible="hidden")
+        self.outputs = [self.shown, self.listing, self.picture, self.save, self.actions]
+        self.valid_threshold = _WITH_VALID_THRESHOLD % start
+
+        def show(*typed: Any) -> dict:
+            return self.display(page.show(*typed))
+
+        def labels(*typed: Any) -> str | None:
+            return str(page.labels(*typed)) if typed[0] else None
+
+        sample.click(page.sample, None, [upload, text])
+        upload.change(lambda file: file and str(file), upload, path, **_LATEST)
+        typed = [path, text, self.threshold]
+        gr.on(
+            [path.change, text.change, self.threshold.change],
+            show,
+            typed,
+            self.outputs,
+            js=self.valid_threshold,
+            show_progress="minimal",
+            show_progress_on=self.listing,
+            **_LATEST,
+        )
+        zipped = save_labels.click(labels, [*typed, format], archive, js=self.valid_threshold)
+        zipped.success(None, archive, js=_DOWNLOAD)
+
+    def display(self, shown: Shown) -> dict:
+        picture = shown.picture and str(shown.picture)
+        values = shown, shown.message, picture, picture, gr.Column(visible=bool(shown.found))
+        return dict(zip(self.outputs, values, strict=True))
+
+    def search_photo_on_click(self) -> None:
+        def show_like(shown: Shown, click: gr.SelectData) -> Any:
+            example = self.page.example_under(shown, *click.index)
+            return self.display(self.page.show_like(shown, example)) if example else gr.skip()
+
+        self.picture.select(show_like, self.shown, self.outputs, show_progress="hidden")
+
+    def search_index_on_click(self, tabs: gr.Tabs, search: _SearchTab) -> None:
+        def search_like(shown: Shown, click: gr.SelectData) -> Any:
+            if (example := self.page.example_under(shown, *click.index)) is None:
+                return gr.skip()
+            hits = search.display(self.page.search_like_box(example))
+            return hits | {tabs: gr.Tabs(selected="search")}
+
+        event = search.event | {"show_progress_on": self.picture}
+        self.picture.select(search_like, self.shown, [*search.outputs, tabs], **event)
 
 
 def serve(page: Page, host: str = "127.0.0.1", port: int = 7860, block: bool = True) -> gr.Blocks:
     os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
     with gr.Blocks(title="dbnet_mm", analytics_enabled=False, delete_cache=(600, 3600)) as blocks:
-        with gr.Tab("Detect"):
-            _detect_tab(page)
-        if page.index is not None:
-            with gr.Tab("Search"):
-                _search_tab(page)
+        _heading(page)
+        if page.index is None:
+            _DetectTab(page).search_photo_on_click()
+        else:
+            with gr.Tabs() as tabs:
+                with gr.Tab("Detect", id="detect"):
+                    detect = _DetectTab(page)
+                with gr.Tab("Search", id="search"):
+                    detect.search_index_on_click(tabs, _SearchTab(page))
     blocks.launch(
         server_name=host,
         server_port=port,
@@ -149,6 +216,7 @@ def serve(page: Page, host: str = "127.0.0.1", port: int = 7860, block: bool = T
         max_file_size=f"{MAX_UPLOAD_MB}mb",
         prevent_thread_lock=not block,
         theme=gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"]),
+        css=_CSS,
         footer_links=[],
         ssr_mode=False,
     )

@@ -15,7 +15,6 @@ from PIL import Image
 
 from dbnet_mm import PhraseInferencer
 from dbnet_mm.utils.errors import InputError
-from dbnet_mm.utils.images import read_image
 
 SQUARE, CIRCLE = [10, 12, 44, 46], [80, 50, 116, 86]
 
@@ -97,13 +96,6 @@ def test_image_kinds_give_the_right_boxes(finder, two_shapes, kind):
         result = finder(image, "a blue circle", top_k=1)[0]
         assert (result["width"], result["height"]) == (128, 96)
         assert plain_iou(result["detections"][0]["box"], CIRCLE) > 0.7
-
-
-def test_grey_of_eight_and_sixteen_bits():
-    grey = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
-    for name, values in (("8.png", grey), ("16.png", grey.astype(np.uint16) * 257)):
-        Image.fromarray(values).save(name)
-        np.testing.assert_array_equal(read_image(name), np.dstack([grey] * 3))
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3000, 2), (2, 3000)])

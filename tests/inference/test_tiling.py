@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+import torch
+from helpers import noise
+
+from dbnet_mm.inference.tiling import encode_boxes_in_tiles, encode_tiles, plan_windows
+from dbnet_mm.models.postprocessing import select_boxes
+from dbnet_mm.models.structures import Regions
+
+
+def test_windows_by_hand():
+    assert plan_windows(640, 480) == [(0, 0, 640, 480)]
+    assert plan_windows(4000, 100, tiles=1) == [(0, 0, 4000, 100)]
+    grid = [(0, 0, 400, 200), (300, 0, 700, 200), (0, 150, 400, 350), (300, 150, 700, 350)]
+    assert plan_windows(700, 350, tiles=2) == [*grid, (0, 0, 700, 350)]
+    tall = [(0, 0, 80, 100), (0, 50, 80, 150), (0, 100, 80, 200), (0, 0, 80, 200)]
+    assert plan_windows(80, 200) == tall
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3000, 2), (2, 3000), (3, 3), (5000, 900)])
+@pytest.mark.parametrize("tiles", [None, 8])
+def test_windows_are_few_inside_and_not_empty(size, tiles):
+    windows = np.array(plan_windows(*size, tiles))
+    assert len(windows) <= (330 if tiles else 65) and (windows[:, 2:] > windows[:, :2]).all()
+    assert windows.min() == 0 and (windows[:, 2:] <= size).all()
+
+
+def perfect_detector(crops, boxes):
+    """Boxes what it sees of each colour. The feature is the colour and the crop's width."""
+    parts = []
+    for crop in crops:
+        rows = []
+        for colour in np.unique(crop)[1:] if crop.min() == 0 else np.unique(crop):
+            ys, xs = np.nonzero(crop[..., 0] == colour)
+            rows.append([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1, colour, crop.shape[1]])
+        rows = torch.tensor(rows or [[0] * 6]).float()
+        parts.append(Regions.of_one(rows[:, :4], rows[:, 4:])._replace(valid=rows[None, :, 4] > 0))
+    return Regions.merge(parts, [[n] for n in range(len(parts))])
+
+
+@pytest.mark.parametrize(
+    ("size", "tiles"), [((700, 100), None), ((100, 400), None), ((300, 200), 3)]
+)
+def test_an_object_anywhere_comes_out_once_and_whole(size, tiles):
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        sides = np.maximum(size * rng.random(2) ** 2, 2).astype(int)
+        x, y = rng.integers(0, np.subtract(size, sides) + 1)
+        pixels = np.zeros((size[1], size[0], 3), np.uint8)
+        pixels[y : y + sides[1], x : x + sides[0]] = 9
+        regions = encode_tiles(perfect_detector, pixels, plan_windows(*size, tiles), 3)
+        [kept] = select_boxes(regions.boxes, lambda _, r=regions: r.features[None, ..., 0], 1, 0.5)
+        assert regions.boxes[0, kept.regions].tolist() == [[x, y, x + sides[0], y + sides[1]]]
+
+
+def test_a_given_box_is_seen_in_the_finest_view_that_holds_it():
+    def encode(crops, boxes):
+        return Regions.of_one(boxes[0], boxes[0] + crops[0].shape[0] * 1000)
+
+    boxes = torch.tensor([[0.0, 160, 9, 190], [0, 10, 9, 190], [0, 20, 9, 30], [0, 170, 9, 200]])
+    regions = encode_boxes_in_tiles(encode, noise(80, 200), plan_windows(80, 200), boxes)
+    assert regions.features[0, :, 1].tolist() == [100_060, 200_010, 100_020, 100_070]
+    assert (regions.boxes[0] == boxes).all()
+
+
+def test_a_tiled_photo_does_not_depend_on_its_batch(untrained, monkeypatch):
+    images = [noise(300, 60), noise()]
+    alone = [untrained.encode_regions(image) for image in images]
+    assert alone[0].boxes.shape[1] > 36 == untrained.encode_regions(images[0], tiles=1).valid.sum()
+    monkeypatch.setattr(untrained, "batch_size", 4)
+    together = untrained.encode_regions(images)
+    for row, own in enumerate(alone):
+        for ours, theirs in zip(together[:2], own[:2], strict=True):
+            torch.testing.assert_close(ours[row, together.valid[row]], theirs[0], atol=1e-3, rtol=0)
