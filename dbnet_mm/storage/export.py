@@ -1,5 +1,6 @@
 """Writing the first two steps as ONNX, so that phrases stay free text without PyTorch."""
 
+import copy
 import logging
 import warnings
 from pathlib import Path
@@ -10,31 +11,44 @@ from onnxscript import opset18
 from torch import Tensor, nn
 from torch.export import Dim
 
-from dbnet_mm.models import CharCNN, DBNetDetector
-from dbnet_mm.ops.boxes import Boxes, clip_boxes
+from dbnet_mm.models import CharCNN, ConvRegionPathway, DBNetDetector, TextEncoder
+from dbnet_mm.models.postprocessing import DETECT_NMS_IOU
+from dbnet_mm.models.regions.roi_extractors import exportable
+from dbnet_mm.ops.boxes import Boxes
+from dbnet_mm.storage.export_check import find_disagreement
 from dbnet_mm.storage.model_folder import StoredModel
+from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import atomic_folder, write_json
 from dbnet_mm.utils.outputs import require_new_folder
 
 FORMAT_VERSION = 1
+REGIONS_FILE, PHRASES_FILE, TOKENIZER_FILE = "regions.onnx", "phrases.onnx", "tokenizer.json"
 _OPSET = 18  # the first whose Resize can antialias
+_OLDEST_TORCH = "2.10"  # earlier exporters crash on an RPN, or fix the image's size in the graph
+
+# An input's example, and which of its axes may vary.
+Example = tuple[Tensor, dict[int, Any]]
 
 
 class _RegionEncoder(nn.Module):
+    """Step 1 for one (H, W, 3) image."""
+
     def __init__(self, detector: DBNetDetector) -> None:
         super().__init__()
-        self.preprocessing, self.pathway = detector.preprocessing, detector.region_pathway
+        self.detector = _with_exportable_parts(detector)
 
     def forward(self, image: Tensor, boxes: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        batch = self.preprocessing([image.permute(2, 0, 1)])
+        batch = self.detector.preprocessing([image.permute(2, 0, 1)])
+        given = None
         if boxes is not None:
-            given = Boxes(boxes * batch.scales, torch.ones_like(boxes[None, :, 0]).bool())
-            return boxes.clone(), self.pathway(batch, given).features[0]
-        regions = self.pathway(batch)
-        return (clip_boxes(regions.boxes, batch.sizes) / batch.scales)[0], regions.features[0]
+            given = Boxes(boxes[None], torch.ones_like(boxes[None, :, 0]).bool())
+        regions = self.detector.encode_batch(batch, given)
+        return regions.boxes[0].clone(), regions.features[0]
 
 
 class _PhraseEncoder(nn.Module):
+    """Step 2, from tokens."""
+
     def __init__(self, detector: DBNetDetector) -> None:
         super().__init__()
         self.encoder, self.head = detector.text_encoder, detector.head
@@ -43,16 +57,23 @@ class _PhraseEncoder(nn.Module):
         return tuple(self.head(self.encoder(tokens)))
 
 
+def _with_exportable_parts(detector: DBNetDetector) -> DBNetDetector:
+    """The detector, or a copy with parts replaced, so that the original can check the result."""
+    pathway = detector.region_pathway
+    if isinstance(pathway, ConvRegionPathway):
+        extractor = exportable(pathway.roi_extractor)
+        if extractor is not pathway.roi_extractor:
+            return copy.deepcopy(detector, memo={id(pathway.roi_extractor): extractor})
+    return detector
+
+
 def _max_roi_pool(features: Any, rois: Any, scale: float, height: int, width: int) -> Any:
     """onnxscript's own translation of torchvision's ``roi_pool`` has another signature."""
     pooled = opset18.MaxRoiPool(features, rois, pooled_shape=[height, width], spatial_scale=scale)
     return pooled, opset18.Identity(pooled)  # in place of the indices, which nothing reads
 
 
-def _write(
-    module: nn.Module, inputs: dict[str, tuple[Tensor, dict]], outputs: list[str], path: Path
-) -> None:
-    """``inputs`` maps each name to an example and its variable axes."""
+def _write(module: nn.Module, inputs: dict[str, Example], outputs: list[str], path: Path) -> None:
     examples, axes = zip(*inputs.values(), strict=True)
     # The exporter's notices are about its own internals.
     logging.disable(logging.WARNING)
@@ -70,6 +91,11 @@ def _write(
                 dynamo=True,
                 verbose=False,
             )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise InputError(
+            f"torch {torch.__version__} cannot write this model's {path.name}: {cause}"
+        ) from error
     finally:
         logging.disable(logging.NOTSET)
     for node in program.model.graph.all_nodes():
@@ -77,41 +103,54 @@ def _write(
     program.save(path)
 
 
+def _write_regions(detector: DBNetDetector, path: Path) -> None:
+    image = torch.zeros(375, 500, 3, dtype=torch.uint8)
+    inputs: dict[str, Example] = {"image": (image, {0: Dim.DYNAMIC, 1: Dim.DYNAMIC})}
+    if detector.region_pathway.needs_boxes:
+        inputs["given_boxes"] = torch.tensor([[0.0, 0, 99, 99]]).repeat(7, 1), {0: Dim.DYNAMIC}
+    _write(_RegionEncoder(detector), inputs, ["boxes", "features"], path)
+
+
+def _write_phrases(detector: DBNetDetector, path: Path) -> None:
+    tokens = detector.text_encoder.tokenize(["a dog", "a ball", "two"])
+    axes = {0: Dim.DYNAMIC, 1: Dim.AUTO}  # some encoders read a fixed length
+    _write(_PhraseEncoder(detector), {"tokens": (tokens, axes)}, ["weights", "biases"], path)
+
+
+def _write_tokenizer(encoder: TextEncoder, folder: Path) -> str:
+    """Returns how a user turns phrases into tokens, as ``export.json`` says it."""
+    if isinstance(encoder, CharCNN):
+        return "characters"
+    if tokenizer := encoder.files().get(TOKENIZER_FILE):
+        (folder / TOKENIZER_FILE).write_bytes(tokenizer)
+        return TOKENIZER_FILE
+    return "custom"
+
+
 @torch.no_grad()
 def export(stored: StoredModel, folder: Path) -> None:
-    """Write ``regions.onnx``, ``phrases.onnx``, ``export.json`` and any tokenizer, in float32."""
+    """Write both graphs in float32, ``export.json`` and any tokenizer, if they match PyTorch."""
+    if torch.__version__ < _OLDEST_TORCH:
+        raise InputError(
+            f"Exporting needs torch {_OLDEST_TORCH} or later, not {torch.__version__}. In the "
+            'dbnet_mm folder, run: pip install ".[export]"'
+        )
     require_new_folder(folder)
     detector = stored.build(precision="fp32").for_inference()
-    encoder: Any = detector.text_encoder
-    free = Dim.DYNAMIC
-    region_inputs = {"image": (torch.zeros(375, 500, 3, dtype=torch.uint8), {0: free, 1: free})}
-    if needs_boxes := getattr(detector.region_pathway, "rpn", True) is None:
-        boxes = torch.tensor([[0.0, 0, 99, 99]]).repeat(7, 1)
-        region_inputs["given_boxes"] = boxes, {0: free}
-    tokens = encoder.tokenize(["a dog", "a ball", "two"])
-    is_characters = isinstance(encoder, CharCNN)
-    token_axes = {0: free} if is_characters else {0: free, 1: Dim.AUTO}
-
     with atomic_folder(folder) as draft:
-        _write(
-            _RegionEncoder(detector), region_inputs, ["boxes", "features"], draft / "regions.onnx"
-        )
-        phrase_inputs = {"tokens": (tokens, token_axes)}
-        _write(
-            _PhraseEncoder(detector), phrase_inputs, ["weights", "biases"], draft / "phrases.onnx"
-        )
-        if tokenizer := encoder.files().get("tokenizer.json"):
-            (draft / "tokenizer.json").write_bytes(tokenizer)
+        _write_regions(detector, draft / REGIONS_FILE)
+        _write_phrases(detector, draft / PHRASES_FILE)
+        if fault := find_disagreement(detector, draft / REGIONS_FILE, draft / PHRASES_FILE):
+            raise InputError(
+                f"Nothing was written, since the export of {stored.name} by torch "
+                f"{torch.__version__} differs from the model: {fault}."
+            )
         settings = {
             "format_version": FORMAT_VERSION,
-            "tokens": "characters"
-            if is_characters
-            else "tokenizer.json"
-            if tokenizer
-            else "custom",
-            "length": getattr(encoder, "length", None),
-            "needs_boxes": needs_boxes,
-            "nms_iou": detector.test_cfg["nms_iou"],
+            "tokens": _write_tokenizer(detector.text_encoder, draft),
+            "length": getattr(detector.text_encoder, "length", None),
+            "needs_boxes": detector.region_pathway.needs_boxes,
+            "nms_iou": DETECT_NMS_IOU,
             "threshold": stored.card.threshold,
         }
         write_json(draft / "export.json", settings)

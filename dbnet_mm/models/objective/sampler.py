@@ -44,7 +44,7 @@ class RegionTextSampler:
         if not self.num_outside:
             return []
         if self._pool is None:
-            raise RuntimeError("Train with DBNetTrainLoop, or call set_phrase_pool first.")
+            raise RuntimeError("Add TrainingStepHook to the hooks, or call set_phrase_pool first.")
         texts, cumulative = self._pool
         draws = torch.randint(int(cumulative[-1]), (self.num_outside,)).numpy()
         return texts(np.searchsorted(cumulative, draws, side="right"))
