@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from onnxscript import opset18
+from onnxscript import ir, opset18
 from torch import Tensor, nn
 from torch.export import Dim
 
 from dbnet_mm.models import CharCNN, ConvRegionPathway, DBNetDetector, TextEncoder
-from dbnet_mm.models.postprocessing import DETECT_NMS_IOU
 from dbnet_mm.models.regions.roi_extractors import exportable
+from dbnet_mm.models.structures import ImageBatch
 from dbnet_mm.ops.boxes import Boxes
 from dbnet_mm.storage.export_check import find_disagreement
 from dbnet_mm.storage.model_folder import StoredModel
@@ -31,19 +31,39 @@ Example = tuple[Tensor, dict[int, Any]]
 
 
 class _RegionEncoder(nn.Module):
-    """Step 1 for one (H, W, 3) image."""
+    """Step 1 for one (H, W, 3) image.
+
+    The resized size is a long formula in H and W, which the exporter would simplify anew at every
+    layer: for a Swin that takes minutes. So the network is traced on a ``stand_in`` with a plain
+    size, and the real pixels are given out. :func:`_connect_pixels` then joins the two.
+    """
 
     def __init__(self, detector: DBNetDetector) -> None:
         super().__init__()
         self.detector = _with_exportable_parts(detector)
 
-    def forward(self, image: Tensor, boxes: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def pixel_blocks(self, batch: ImageBatch) -> Tensor:
+        """(1, 3, H / S, S, W / S, S): this tells the exporter that both sides divide by S."""
+        step = self.detector.preprocessing.size_divisor
+        return batch.pixels.unflatten(3, (-1, step)).unflatten(2, (-1, step)).contiguous()
+
+    def forward(
+        self, image: Tensor, stand_in: Tensor, boxes: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         batch = self.detector.preprocessing([image.permute(2, 0, 1)])
         given = None
         if boxes is not None:
             given = Boxes(boxes[None], torch.ones_like(boxes[None, :, 0]).bool())
-        regions = self.detector.encode_batch(batch, given)
-        return regions.boxes[0].clone(), regions.features[0]
+        pixels = stand_in.flatten(4, 5).flatten(2, 3)
+        regions = self.detector.encode_batch(batch._replace(pixels=pixels), given)
+        return regions.boxes[0].clone(), regions.features[0], self.pixel_blocks(batch)
+
+
+def _connect_pixels(graph: Any) -> None:
+    """Feed a ``_RegionEncoder``'s last output to the layers that were traced on its stand-in."""
+    stand_in, pixels = graph.inputs.pop(1), graph.outputs.pop()
+    ir.convenience.replace_all_uses_with(stand_in, pixels)
+    graph.sort()
 
 
 class _PhraseEncoder(nn.Module):
@@ -73,7 +93,8 @@ def _max_roi_pool(features: Any, rois: Any, scale: float, height: int, width: in
     return pooled, opset18.Identity(pooled)  # in place of the indices, which nothing reads
 
 
-def _write(module: nn.Module, inputs: dict[str, Example], outputs: list[str], path: Path) -> None:
+def _trace(module: nn.Module, inputs: dict[str, Example], outputs: list[str]) -> Any:
+    """``module`` as an ONNX program."""
     examples, axes = zip(*inputs.values(), strict=True)
     # The exporter's notices are about its own internals.
     logging.disable(logging.WARNING)
@@ -93,28 +114,33 @@ def _write(module: nn.Module, inputs: dict[str, Example], outputs: list[str], pa
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise InputError(
-            f"torch {torch.__version__} cannot write this model's {path.name}: {cause}"
-        ) from error
+        raise InputError(f"torch {torch.__version__} cannot export this model: {cause}") from error
     finally:
         logging.disable(logging.NOTSET)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
-    program.save(path)
+    return program
 
 
 def _write_regions(detector: DBNetDetector, path: Path) -> None:
     image = torch.zeros(375, 500, 3, dtype=torch.uint8)
-    inputs: dict[str, Example] = {"image": (image, {0: Dim.DYNAMIC, 1: Dim.DYNAMIC})}
+    encoder, preprocessing = _RegionEncoder(detector), detector.preprocessing
+    stand_in = encoder.pixel_blocks(preprocessing([image.permute(2, 0, 1)]))
+    inputs: dict[str, Example] = {
+        "image": (image, {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}),
+        "stand_in": (stand_in, {} if preprocessing.square else {2: Dim.DYNAMIC, 4: Dim.DYNAMIC}),
+    }
     if detector.region_pathway.needs_boxes:
         inputs["given_boxes"] = torch.tensor([[0.0, 0, 99, 99]]).repeat(7, 1), {0: Dim.DYNAMIC}
-    _write(_RegionEncoder(detector), inputs, ["boxes", "features"], path)
+    program = _trace(encoder, inputs, ["boxes", "features", "pixels"])
+    _connect_pixels(program.model.graph)
+    program.save(path)
 
 
 def _write_phrases(detector: DBNetDetector, path: Path) -> None:
     tokens = detector.text_encoder.tokenize(["a dog", "a ball", "two"])
     axes = {0: Dim.DYNAMIC, 1: Dim.AUTO}  # some encoders read a fixed length
-    _write(_PhraseEncoder(detector), {"tokens": (tokens, axes)}, ["weights", "biases"], path)
+    _trace(_PhraseEncoder(detector), {"tokens": (tokens, axes)}, ["weights", "biases"]).save(path)
 
 
 def _write_tokenizer(encoder: TextEncoder, folder: Path) -> str:
@@ -150,7 +176,7 @@ def export(stored: StoredModel, folder: Path) -> None:
             "tokens": _write_tokenizer(detector.text_encoder, draft),
             "length": getattr(detector.text_encoder, "length", None),
             "needs_boxes": detector.region_pathway.needs_boxes,
-            "nms_iou": DETECT_NMS_IOU,
+            "nms_iou": stored.card.nms_iou,
             "threshold": stored.card.threshold,
         }
         write_json(draft / "export.json", settings)

@@ -7,6 +7,8 @@ import copy
 import sqlite3
 from typing import Any
 
+from dbnet_mm.models.postprocessing import PAPER_NMS_IOU
+
 CARD_VERSION = 2  # of model.json, and of the same card inside a checkpoint
 
 _EXTRACTOR_OF_POOLING = {"max": "RoIPoolExtractor", "align": "RoIAlignExtractor"}
@@ -34,6 +36,12 @@ def migrate_card(card: Any) -> Any:
     for name, meaningful in _FORMAT_1_SETTINGS.items():
         if isinstance(card.get("model"), dict) and isinstance(card["model"].get(name), dict):
             card["model"][name] = {k: v for k, v in card["model"][name].items() if k in meaningful}
+    # Format 1 detected, and measured its threshold, with the NMS of its tests.
+    match card:
+        case {"model": {"test_cfg": {"nms_iou": nms_iou}}}:
+            card["nms_iou"] = nms_iou
+        case _:
+            card["nms_iou"] = PAPER_NMS_IOU
     return card
 
 

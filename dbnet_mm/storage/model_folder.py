@@ -20,6 +20,7 @@ from torch import Tensor
 from dbnet_mm.models import DBNetDetector
 from dbnet_mm.models.building import build, parameters_on_meta
 from dbnet_mm.models.owlvit import DEFAULT_MODEL
+from dbnet_mm.models.postprocessing import DETECT_NMS_IOU
 from dbnet_mm.storage.migrations import CARD_VERSION, migrate_card
 from dbnet_mm.storage.published import DEFAULT_THRESHOLD, published_model
 from dbnet_mm.storage.trust import checked_config
@@ -38,6 +39,7 @@ class ModelCard(msgspec.Struct):
     model: dict[str, Any]  # the detector's config
     format_version: int = CARD_VERSION
     threshold: float | None = None
+    nms_iou: float = DETECT_NMS_IOU  # for detection; the threshold was measured with it
     calibration: dict[str, Any] | None = None  # how the threshold was chosen
     trained_on: list[str] = []  # marks of the annotation files, from cards of format 1
     trained_photos: str = ""  # digests of the photos, so that a test can leave them out

@@ -51,8 +51,8 @@ def test_pathways_export(name):
 def test_a_graph_that_fixes_the_image_size_is_not_written(monkeypatch, capsys):
     from dbnet_mm.storage.export import _RegionEncoder
 
-    def as_if_of_the_examples_size(self, image, boxes):
-        return forward(self, image, boxes * image.shape[1] / 500)
+    def as_if_of_the_examples_size(self, image, stand_in, boxes):
+        return forward(self, image, stand_in, boxes * image.shape[1] / 500)
 
     forward = _RegionEncoder.forward
     monkeypatch.setattr(_RegionEncoder, "forward", as_if_of_the_examples_size)

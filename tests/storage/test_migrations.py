@@ -34,13 +34,7 @@ def test_released_models_give_the_same_detections(name):
     path, expected = RELEASED / name, EXPECTED[name]
     is_whole = not (path / "shapes.json").exists()
     finder = PhraseInferencer(path if is_whole else with_seeded_weights(path), precision="fp32")
-    regions = finder.encode_regions(noise(130, 90))
-    phrases = ["a red square", "a cross"]
-    (found,) = finder.model.select(regions, finder.encode_phrases(phrases), nms_iou=0.3, top_k=2)
-    detections = [
-        {"phrase": phrases[phrase], "box": regions.boxes[0, region].tolist(), "score": score}
-        for phrase, region, score in zip(*(column.tolist() for column in found), strict=True)
-    ]
+    detections = finder(noise(130, 90), ["a red square", "a cross"], top_k=2)[0]["detections"]
     assert_same_detections(detections, expected["detections"])
     assert finder.threshold == expected["threshold"]
     if is_whole:  # an index knows its model by this
@@ -50,5 +44,6 @@ def test_released_models_give_the_same_detections(name):
 def test_settings_that_format_1_ignored_are_dropped():
     card = {"format_version": 1, "model": {"test_cfg": {"nms_iou": 0.4, "max_per_img": 5}}}
     migrated = migrate_card(card)
-    assert migrated == {"format_version": CARD_VERSION, "model": {"test_cfg": {"nms_iou": 0.4}}}
+    assert migrated["model"] == {"test_cfg": {"nms_iou": 0.4}}
+    assert (migrated["format_version"], migrated["nms_iou"]) == (CARD_VERSION, 0.4)
     assert migrate_card(migrated) == migrated and card["format_version"] == 1
