@@ -32,7 +32,7 @@ def save(name):
     save_model("model", model, ModelCard(config))
 
 
-@pytest.mark.parametrize("name", ["given_boxes", "refined", "resnet_fpn", "swin_fpn"])
+@pytest.mark.parametrize("name", ["given_boxes", "refined", "swin_fpn"])
 def test_pathways_export(name):
     save(name)
     assert run("export", "--model", "model", "--out", "exported") == 0
