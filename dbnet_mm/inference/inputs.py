@@ -34,7 +34,7 @@ Images = ImageLike | Iterable[ImageLike]
 Source = ImageFile | Photo | ImageError
 
 _ABBREVIATIONS = frozenset(
-    "approx ave blvd bros capt col corp dept dr etc fig fl ft gen gov inc jr lb lbs lt ltd mr mrs "
+    "approx ave blvd bros capt co col corp dept dr etc fig fl ft gen gov inc jr lb lbs lt ltd mr mrs "
     "ms mt no oz prof rd rev sen sgt sq sr st ste univ vol vs".split()
 )
 _LONGEST_LISTED_NAME = 3  # words
@@ -134,7 +134,7 @@ def checked_phrases(texts: str | Iterable[str]) -> list[str]:
 
 def _listed_names(phrase: str) -> list[str]:
     """The names in "cat . dog ." or "a cat. a dog.", which is how other detectors are asked."""
-    spaced = [part.strip(" .") for part in re.split(r"\s\.\s", phrase) if part.strip(" .")]
+    spaced = [part.strip(" .") for part in re.split(r"\s\.\s", phrase) if re.search(r"\w", part)]
     if len(spaced) > 1:
         return spaced
     names, start = [], 0

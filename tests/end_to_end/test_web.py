@@ -154,8 +154,8 @@ def test_each_phrase_gets_its_answer(visitor, finder, monkeypatch):
     visitor.reads(r"^\d.*a red square\nnot read  '猫': .*\nnot found .*green cross\n.*blue circle$")
     visitor.shoot("detect.png")
     visitor.threshold.fill("0")
-    visitor.phrases.fill(MARKUP)
-    visitor.reads(r"\]  " + re.escape(MARKUP))
+    visitor.phrases.fill("<img src=x>")
+    visitor.reads("]  <img src=x>$")
     visitor.threshold.fill("")
     visitor.reads("^not found")  # at the model's own threshold
     assert len(encoded) == 1
