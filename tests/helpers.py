@@ -166,7 +166,7 @@ _PYRAMID = _TOP | {
     "roi_extractor": {"type": "SingleRoIExtractor", "roi_layer": {"type": "RoIAlign"}},
 }
 MMDET_PATHWAYS = {
-    "resnet": {"backbone": _RESNET} | _TOP,
+    "resnet": {"backbone": _RESNET | {"conv_cfg": {"type": "ConvWS"}}} | _TOP,
     "resnet_fpn": {"backbone": _RESNET} | _PYRAMID,
     "swin_fpn": {"backbone": _SWIN | {"act_cfg": {"type": "GELU"}}} | _PYRAMID,
 }

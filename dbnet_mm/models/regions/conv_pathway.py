@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from mmdet.registry import MODELS
 from mmengine.model import BaseModule
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dbnet_mm.models.building import build
@@ -13,7 +13,7 @@ from dbnet_mm.models.interfaces import RegionPathway
 from dbnet_mm.models.objective.sampler import RegionTextSampler
 from dbnet_mm.models.regions.backbones import BackboneWithTop
 from dbnet_mm.models.regions.extras import BoxRefiner, ContextFusion
-from dbnet_mm.models.regions.levels import Level, as_maps, measure_levels, pooled_levels
+from dbnet_mm.models.regions.levels import Level, measure_levels, pooled_levels, run_in_turn
 from dbnet_mm.models.regions.roi_extractors import RoIPoolExtractor, pool_boxes
 from dbnet_mm.models.structures import ImageBatch, Regions
 from dbnet_mm.ops.boxes import Boxes, clip_boxes, take
@@ -76,10 +76,7 @@ class ConvRegionPathway(RegionPathway):
         self.backbone = build(backbone)
         self.neck = build(neck) if neck else None
         is_plain = isinstance(self.backbone, BackboneWithTop) and self.neck is None
-        if is_plain:
-            self.levels = [self.backbone.level]
-        else:
-            self.levels = measure_levels([self.backbone, self.neck] if neck else [self.backbone])
+        self.levels = [self.backbone.level] if is_plain else measure_levels(self._trunk)
 
         roi_extractor = roi_extractor or {"type": RoIPoolExtractor.__name__}
         self._pooled = pooled_levels(self.levels, roi_extractor.get("featmap_strides"))
@@ -105,7 +102,14 @@ class ConvRegionPathway(RegionPathway):
 
         self.context = ContextFusion(self.out_channels) if context else None
         self.refiner = BoxRefiner(self.out_channels) if refine else None
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        for layer in self.modules():
+            if type(layer) is nn.Conv2d:  # some of mmcv's subclasses need the usual memory order
+                layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @property
+    def _trunk(self) -> list[nn.Module]:
+        """The parts that see the whole image."""
+        return [self.backbone] if self.neck is None else [self.backbone, self.neck]
 
     @property
     def needs_boxes(self) -> bool:
@@ -117,8 +121,7 @@ class ConvRegionPathway(RegionPathway):
 
     def feature_maps(self, pixels: Tensor) -> list[Tensor]:
         """From (B, 3, H, W) to one map for each of ``levels``."""
-        maps = self.backbone(pixels)
-        return as_maps(maps if self.neck is None else self.neck(maps))
+        return run_in_turn(self._trunk, pixels)
 
     def _training_maps(self, images: ImageBatch) -> list[Tensor]:
         """A portrait beside a landscape is a third padding, which a CPU is faster without."""

@@ -1,8 +1,8 @@
 """Which feature maps a backbone and a neck give, and which of them to pool from."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import log2
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,20 +20,29 @@ class Level(NamedTuple):
     stride: int
 
 
-def as_maps(output: Tensor | Sequence[Tensor]) -> list[Tensor]:
-    """A few of mmdet's backbones give a lone map without a tuple around it."""
-    return [output] if isinstance(output, Tensor) else list(output)
+def run_in_turn(parts: Iterable[nn.Module], pixels: Tensor) -> list[Tensor]:
+    """The maps that a backbone, and then any neck, make of (B, 3, H, W)."""
+    x: Any = pixels
+    for part in parts:
+        x = part(x)
+        x = (x,) if isinstance(x, Tensor) else x  # a few of mmdet's backbones give a lone map
+    return list(x)
+
+
+class _Chain(nn.ModuleList):
+    def forward(self, pixels: Tensor) -> list[Tensor]:
+        return run_in_turn(self, pixels)
 
 
 @torch.no_grad()
 def measure_levels(parts: Sequence[nn.Module]) -> list[Level]:
     """Run a blank image through a backbone and any neck, since mmdet's do not state their maps."""
-    network = nn.Sequential(*parts).eval()
+    network = _Chain(parts).eval()
     # Zeros stand in for the weights, which are not there yet in a model that is being loaded.
     zeros = {name: torch.zeros(()).expand(p.shape) for name, p in network.named_parameters()}
     blank = torch.zeros(1, 3, _PROBE_SIDE, _PROBE_SIDE)
     try:
-        maps = as_maps(torch.func.functional_call(network, zeros, blank))
+        maps = torch.func.functional_call(network, zeros, blank)
     except (RuntimeError, AssertionError, IndexError, NotImplementedError) as error:
         names = " with ".join(type(part).__name__ for part in parts)
         advice = ""
