@@ -7,6 +7,7 @@ must fit between the word's neighbours far better than all others, or the word s
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from dbnet_mm.utils.errors import InputError
@@ -93,8 +94,11 @@ def _options(word: str, words: Counter, dictionary: Any) -> dict[Option, int]:
     reach = 1 if len(word) < _LONG_WORD else 2
     options: dict[Option, int] = {}
     for suggestion in map(str.lower, dictionary.suggest(word)):
-        if " " not in suggestion and abs(len(suggestion) - len(word)) <= reach:
-            edits = edit_distance(word, suggestion, transpositions=True)
+        # An edit changes at most one letter, which rules out most suggestions cheaply.
+        changed = max(len(set(word) - set(suggestion)), len(set(suggestion) - set(word)))
+        if " " not in suggestion and max(changed, abs(len(suggestion) - len(word))) <= reach:
+            shared = len(commonprefix([word, suggestion]))
+            edits = edit_distance(word[shared:], suggestion[shared:], transpositions=True)
             if edits <= reach:
                 options[suggestion,] = edits
     for cut in range(1, len(word)):
