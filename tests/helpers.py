@@ -160,13 +160,14 @@ def tiny_model_config(**pathway):
 
 _RESNET = {"type": "ResNet", "depth": 18, "base_channels": 4, "norm_cfg": {"type": "BN"}}
 _SWIN = {"type": "SwinTransformer", "embed_dims": 4, "depths": [2, 1, 1, 1], "num_heads": [1] * 4}
+_STANDARDIZED = {"conv_cfg": {"type": "ConvWS"}, "norm_cfg": {"type": "GN", "num_groups": 2}}
 _TOP = {"top": {"type": "LinearTop", "channels": [16]}}
 _PYRAMID = _TOP | {
     "neck": {"type": "FPN", "in_channels": [4, 8, 16, 32], "out_channels": 8, "num_outs": 5},
     "roi_extractor": {"type": "SingleRoIExtractor", "roi_layer": {"type": "RoIAlign"}},
 }
 MMDET_PATHWAYS = {
-    "resnet": {"backbone": _RESNET | {"conv_cfg": {"type": "ConvWS"}}} | _TOP,
+    "resnet": {"backbone": _RESNET | _STANDARDIZED} | _TOP,
     "resnet_fpn": {"backbone": _RESNET} | _PYRAMID,
     "swin_fpn": {"backbone": _SWIN | {"act_cfg": {"type": "GELU"}}} | _PYRAMID,
 }
