@@ -37,6 +37,7 @@ setup(
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     packages=find_packages(include=["dbnet_mm*"]),
+    package_data={"dbnet_mm.models": ["shipped/*"]},
     python_requires=">=3.10,<3.14",
     install_requires=requirements("runtime"),
     extras_require={name: requirements(name) for name in EXTRAS}

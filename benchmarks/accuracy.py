@@ -32,7 +32,7 @@ from dbnet_mm.evaluation.matching import Detections, match_image
 from dbnet_mm.evaluation.result_files import as_written
 from dbnet_mm.evaluation.scoring import Scores
 from dbnet_mm.evaluation.tables import headline
-from dbnet_mm.models.owlvit import DEFAULT_MODEL
+from dbnet_mm.models.pretrained import OWLVIT_B32
 from dbnet_mm.utils.files import read_json, write_json
 from dbnet_mm.utils.images import read_image
 from dbnet_mm.utils.weights import locate
@@ -99,18 +99,18 @@ def thresholds(validation: Scores, test: Scores) -> Iterator[str]:
 
 
 def untrained(study: Study) -> Iterator[str]:
-    test = study.test(DEFAULT_MODEL)
+    test = study.test(OWLVIT_B32)
     yield figures("Untrained", test)
-    yield from thresholds(study.test(DEFAULT_MODEL, test_dataloader__dataset__split="val"), test)
+    yield from thresholds(study.test(OWLVIT_B32, test_dataloader__dataset__split="val"), test)
 
 
 def float32(study: Study) -> Iterator[str]:
-    yield figures("Untrained, fp32", study.test(DEFAULT_MODEL, model__precision="fp32"))
+    yield figures("Untrained, fp32", study.test(OWLVIT_B32, model__precision="fp32"))
 
 
 def through_transformers(study: Study) -> Iterator[str]:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    peer = TransformersOwlViT(str(locate(DEFAULT_MODEL, ["config.json"])), device, torch.float32)
+    peer = TransformersOwlViT(str(locate(OWLVIT_B32, ["config.json"])), device, torch.float32)
     table = open_table(study.source, split_file=study.data.split_file)
     sets, matches, scores = query_sets(table, table.split_images("test"), 0), [], Scores()
     for position, image in enumerate(sets.images):
@@ -149,7 +149,7 @@ def two_kinds(study: Study) -> Iterator[str]:
     config = study.config("two_kinds", {"default_hooks.model_folder.keep_best": False})
     train(config, study.odvg("two_kinds.jsonl", "train", True, 200))
     others = study.odvg("others.jsonl", "test", False, 1000)
-    for title, model in (("before", DEFAULT_MODEL), ("after", study.folder / "two_kinds")):
+    for title, model in (("before", OWLVIT_B32), ("after", study.folder / "two_kinds")):
         scores = study.test(model, others, test_dataloader__dataset__level=0)
         yield figures(f"Other phrases {title} tuning on two", scores)
 

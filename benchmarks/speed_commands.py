@@ -17,7 +17,7 @@ from plain import MINIMAL_SCRIPT
 from speed_models import Row, Setup, compared
 
 from dbnet_mm import PhraseInferencer
-from dbnet_mm.models.owlvit import DEFAULT_MODEL
+from dbnet_mm.models.pretrained import OWLVIT_B32
 from dbnet_mm.utils.images import read_image
 from dbnet_mm.utils.weights import locate
 
@@ -112,7 +112,7 @@ def train_rows(setup: Setup) -> Iterator[Row]:
 
 
 def detect_rows(setup: Setup) -> Iterator[Row]:
-    folder = locate(DEFAULT_MODEL, ["config.json"])
+    folder = locate(OWLVIT_B32, ["config.json"])
     one = partial(dbnet_mm, setup, "detect", setup.photos[0], "--text", "a dog")
     script = partial(command, setup, "-c", MINIMAL_SCRIPT, folder, setup.photos[0])
     start_up, theirs = side_by_side([one, script], 5)

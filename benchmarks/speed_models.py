@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from dbnet_mm import PhraseInferencer
 from dbnet_mm.apis.config import load_config
 from dbnet_mm.models.building import build
-from dbnet_mm.models.owlvit import DEFAULT_MODEL
+from dbnet_mm.models.pretrained import OWLVIT_B32
 from dbnet_mm.models.runtime.precision import gains_from_bfloat16
 from dbnet_mm.storage.model_folder import ModelCard, open_model, save_model
 from dbnet_mm.utils.images import read_image
@@ -168,7 +168,7 @@ def check_owlvit(setup: Setup, fast: PhraseInferencer, folder: str, phrases: lis
 
 
 def owlvit_rows(setup: Setup) -> Iterator[Row]:
-    fast, folder = PhraseInferencer(), str(locate(DEFAULT_MODEL, ["config.json"]))
+    fast, folder = PhraseInferencer(OWLVIT_B32), str(locate(OWLVIT_B32, ["config.json"]))
     too_long = fast.model.text_encoder.unreadable(setup.phrases[:1000])
     phrases = [phrase for phrase in setup.phrases[:1000] if phrase not in too_long]
     kinds = {"default": torch.float32, "bf16": torch.bfloat16}

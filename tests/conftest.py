@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from helpers import ROOT, write_tiny_owlvit
+from helpers import ROOT, write_tiny_composition, write_tiny_owlvit, write_tiny_siglip
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -27,6 +27,23 @@ def scenes(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_owlvit(tmp_path_factory):
     return write_tiny_owlvit(tmp_path_factory.mktemp("owlvit"))
+
+
+@pytest.fixture(scope="session")
+def tiny_owlv2(tmp_path_factory):
+    return write_tiny_owlvit(tmp_path_factory.mktemp("owlv2"), "Owlv2")
+
+
+@pytest.fixture(scope="session")
+def tiny_siglip(tmp_path_factory):
+    return write_tiny_siglip(tmp_path_factory.mktemp("siglip"))
+
+
+@pytest.fixture(scope="session")
+def tiny_towers(tmp_path_factory, tiny_owlvit, tiny_siglip):
+    """The default model in small, as a file for ``--model``."""
+    path = tmp_path_factory.mktemp("towers") / "towers.json"
+    return write_tiny_composition(path, tiny_owlvit, tiny_siglip)
 
 
 @pytest.fixture

@@ -111,11 +111,12 @@ def assert_same_detections(first, second, score=1e-4, box=0.05):
         )
 
 
-def write_tiny_owlvit(folder):
-    """A random OWL-ViT of a few thousand weights, in the layout of the published ones."""
+def write_tiny_owlvit(folder, kind="OwlViT"):
+    """A random OwlViT or Owlv2 of a few thousand weights, in the layout of the published ones."""
     import torch
+    import transformers
     from tokenizers.pre_tokenizers import ByteLevel
-    from transformers import CLIPTokenizer, OwlViTConfig, OwlViTForObjectDetection
+    from transformers import CLIPTokenizer
 
     letters = sorted(ByteLevel.alphabet())
     tokens = [*letters, *(f"{c}</w>" for c in letters), "<|startoftext|>", "<|endoftext|>"]
@@ -125,18 +126,64 @@ def write_tiny_owlvit(folder):
     sizes["num_attention_heads"] = 2
     text = {"vocab_size": len(tokens), "max_position_embeddings": 32}
     text |= {"bos_token_id": len(tokens) - 2, "eos_token_id": len(tokens) - 1}
-    config = OwlViTConfig(
+    config = getattr(transformers, f"{kind}Config")(
         text_config=sizes | text,
         vision_config=sizes | {"image_size": 96, "patch_size": 16},
         projection_dim=32,
     )
     torch.manual_seed(0)
-    model = OwlViTForObjectDetection(config)
+    model = getattr(transformers, f"{kind}ForObjectDetection")(config)
     for head in (model.box_head, model.class_head):
         for parameter in head.parameters():
             torch.nn.init.normal_(parameter, std=0.15)
     model.save_pretrained(folder)
     return folder
+
+
+def write_tiny_siglip(folder):
+    """A random SigLIP that reads 64 places, a byte each."""
+    import torch
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
+    from transformers import SiglipConfig, SiglipModel
+
+    tokens = ["<pad>", "<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.post_processor = processors.TemplateProcessing("$A <eos>", None, [("<eos>", 1)])
+    tokenizer.enable_padding(length=64)
+    sizes = {"hidden_size": 24, "intermediate_size": 48, "num_hidden_layers": 2}
+    sizes["num_attention_heads"] = 2
+    text = {"vocab_size": len(tokens), "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
+    torch.manual_seed(0)
+    config = SiglipConfig(
+        text_config=sizes | text, vision_config=sizes | {"image_size": 32, "patch_size": 8}
+    )
+    SiglipModel(config).save_pretrained(folder)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def write_tiny_composition(path, owlvit, siglip):
+    """The default model's JSON file with tiny towers, and a bridge between those."""
+    import torch
+
+    from dbnet_mm.models import OwlViTTextEncoder, SiglipTextEncoder
+    from dbnet_mm.models.phrases.bridge import fit_bridge
+    from dbnet_mm.storage.published import DEFAULT_CARD, published_model
+
+    card = json.loads(DEFAULT_CARD.read_text())
+    model = card["model"]
+    model["preprocessing"] = published_model(str(owlvit))["preprocessing"]
+    for number, folder in enumerate((owlvit, siglip)):
+        model["region_pathway"]["towers"][number]["pretrained"] = str(folder)
+        model["text_encoder"]["towers"][number]["encoder"]["pretrained"] = str(folder)
+    towers = OwlViTTextEncoder(str(owlvit)), SiglipTextEncoder(str(siglip))
+    phrases = [f"{a}{b}{a}" for a in "aeiou" for b in "bcdfghjklm"]
+    with torch.no_grad():
+        bridge = fit_bridge(*(tower.embed(tower.tokenize(phrases)) for tower in towers), towers)
+    path.with_suffix(".safetensors").write_bytes(bridge)
+    model["text_encoder"]["bridge"] = str(path.with_suffix(".safetensors"))
+    return write(path, card)
 
 
 def tiny_model_config(**pathway):

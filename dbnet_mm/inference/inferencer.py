@@ -118,7 +118,7 @@ class PhraseInferencer:
         self.options = Options(**options)
         self.device = _device(device)
         self.stored = open_model(model)
-        self.model = self.stored.build(precision=precision).to(self.device).for_inference()
+        self.model = self.stored.for_inference(self.device, precision)
         self.batch_size = batch_size or (1 if self.device.type == "cpu" else 16)
         self.threshold = self.stored.card.detect_threshold
         self._encoding_images = CopyableLock()  # one batch already takes every core

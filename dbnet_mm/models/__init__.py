@@ -7,16 +7,22 @@ from dbnet_mm.models.objective.assigner import RegionTextAssigner
 from dbnet_mm.models.objective.losses import WeightedPairLoss
 from dbnet_mm.models.objective.sampler import RegionTextSampler
 from dbnet_mm.models.phrases.char_cnn import CharCNN
+from dbnet_mm.models.phrases.composed import ComposedTextEncoder
 from dbnet_mm.models.phrases.owlvit import OwlViTTextEncoder
-from dbnet_mm.models.preprocessing import ImagePreprocessor
+from dbnet_mm.models.phrases.siglip import SiglipTextEncoder
+from dbnet_mm.models.preprocessing import ImagePreprocessor, PaddedSquarePreprocessor
 from dbnet_mm.models.regions.backbones import LinearTop, ResNetBackbone, VGGBackbone
+from dbnet_mm.models.regions.composed import ComposedRegionPathway
 from dbnet_mm.models.regions.conv_pathway import ConvRegionPathway
 from dbnet_mm.models.regions.owlvit import OwlViTRegionPathway
 from dbnet_mm.models.regions.roi_extractors import RoIAlignExtractor, RoIPoolExtractor
 from dbnet_mm.models.regions.rpn import RegionProposalNetwork
+from dbnet_mm.models.regions.siglip import SiglipRegionPathway
 
 __all__ = [
     "CharCNN",
+    "ComposedRegionPathway",
+    "ComposedTextEncoder",
     "ConvRegionPathway",
     "DBNetDetector",
     "DynamicClassifierHead",
@@ -24,6 +30,7 @@ __all__ = [
     "LinearTop",
     "OwlViTRegionPathway",
     "OwlViTTextEncoder",
+    "PaddedSquarePreprocessor",
     "RegionPathway",
     "RegionProposalNetwork",
     "RegionTextAssigner",
@@ -32,6 +39,8 @@ __all__ = [
     "RoIAlignExtractor",
     "RoIPoolExtractor",
     "ScoringHead",
+    "SiglipRegionPathway",
+    "SiglipTextEncoder",
     "TextEncoder",
     "VGGBackbone",
     "WeightedPairLoss",

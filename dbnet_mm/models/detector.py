@@ -22,7 +22,7 @@ from dbnet_mm.models.interfaces import (
     ScoringHead,
     TextEncoder,
 )
-from dbnet_mm.models.phrases.cache import PhraseCache
+from dbnet_mm.models.phrases.cache import CHUNK, PhraseCache
 from dbnet_mm.models.postprocessing import DETECT_NMS_IOU, PAPER_NMS_IOU, Selection, select_boxes
 from dbnet_mm.models.preprocessing import ImagePreprocessor
 from dbnet_mm.models.runtime.precision import PRECISIONS, autocast, store_in_precision
@@ -117,12 +117,16 @@ class DBNetDetector(BaseModel):
 
     def for_inference(self) -> "DBNetDetector":
         """Trade the ability to train or be saved for speed. Call it on the final device."""
-        self.eval().requires_grad_(False)
-        for module in list(self.modules()):
+        self.prepare_part(self)
+        return self
+
+    def prepare_part(self, part: torch.nn.Module) -> None:
+        """:meth:`for_inference` for one part, such as a tower that is opened when first used."""
+        part.to(self.device).eval().requires_grad_(False)
+        for module in list(part.modules()):
             if isinstance(module, Component):
                 module.prepare_for_inference()
-        store_in_precision(self, self.precision, self.device)
-        return self
+        store_in_precision(part, self.precision, self.device)
 
     # The three steps
 
@@ -154,6 +158,10 @@ class DBNetDetector(BaseModel):
             regions = self.region_pathway(batch, boxes and batch.to_resized(boxes))
         return regions._replace(boxes=boxes.xyxy if boxes else batch.to_original(regions.boxes))
 
+    def relocate(self, features: Tensor, boxes: Tensor) -> Tensor:
+        """Features (..., D) from a crop, given their boxes as shares of the whole photo."""
+        return self.region_pathway.relocate(features, boxes)
+
     def _encode_afresh(self, phrases: Sequence[str]) -> EncodedPhrases:
         with self._autocast():
             return self.head(self.text_encoder.encode_phrases(phrases, self.device))
@@ -164,7 +172,8 @@ class DBNetDetector(BaseModel):
             return take_phrases(self.encode_phrases(["nothing"]), slice(0))
         if self.training:
             return self._encode_afresh(phrases)
-        return self.phrase_cache.get(phrases, self._encode_afresh, self.device)
+        step = self.text_encoder.phrases_at_a_time if self.device.type == "cpu" else CHUNK
+        return self.phrase_cache.get(phrases, self._encode_afresh, self.device, step)
 
     def require_readable(self, phrases: Sequence[str]) -> None:
         """Refuse phrases that the text encoder would read only in part."""

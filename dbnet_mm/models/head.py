@@ -26,7 +26,8 @@ class DynamicClassifierHead(ScoringHead):
         text_channels, region_channels: the detector supplies them.
         hidden_channels: PReLU layers before the linear map.
         with_bias: include b(t).
-        residual: the text vector is a classifier already, and the head learns a correction.
+        residual: the text vector is a classifier already, and the head learns a correction. If
+            it has one channel more than a region feature, that one is b(t).
         init_std: draw weights from this normal, as the authors do. None is Kaiming's rule.
         dropout: on region features and on w(t), in training.
         regularizer: the weight of |w(t)|^2 + b(t)^2, averaged over the batch's phrases.
@@ -50,7 +51,7 @@ class DynamicClassifierHead(ScoringHead):
         init_cfg: dict | list[dict] | None = None,
     ) -> None:
         super().__init__(init_cfg)
-        if residual and text_channels != region_channels:
+        if residual and text_channels - region_channels not in (0, 1):
             raise InputError("A residual head needs text and region features of one size.")
         if retention and not residual:
             raise InputError("retention needs a residual head.")
@@ -86,9 +87,12 @@ class DynamicClassifierHead(ScoringHead):
         for layer, slope in zip(self.hidden, self.slopes, strict=True):
             x = layer(x)
             x = F.prelu(x, slope.to(x.dtype))
-        weights = self.weight_map(x) + text if self.residual else self.weight_map(x)
-        biases = self.bias_map(x)[:, 0] if self.bias_map else torch.zeros_like(x[:, 0])
-        return Classifiers(weights, biases.float())
+        weights = self.weight_map(x)
+        biases = (self.bias_map(x)[:, 0] if self.bias_map else torch.zeros_like(x[:, 0])).float()
+        if not self.residual:
+            return Classifiers(weights, biases)
+        given = Classifiers.from_vectors(text, weights.shape[1])
+        return Classifiers(weights + given.weights, biases + given.biases)
 
     def score(self, phrases: Classifiers, regions: Regions) -> Tensor:
         """Eq. 1: w(t) . feature(r) + b(t), as (B, T, R)."""

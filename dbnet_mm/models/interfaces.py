@@ -4,11 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from mmengine.model import BaseModule, initialize
 from torch import Tensor
 
-from dbnet_mm.models.phrases.cache import CopyableLock, PhraseCache
+from dbnet_mm.models.phrases.cache import CHUNK, CopyableLock, PhraseCache
+from dbnet_mm.models.phrases.store import PhraseStore
 from dbnet_mm.models.structures import ImageBatch, PhraseBatch, Regions
 from dbnet_mm.ops.boxes import Boxes
 from dbnet_mm.ops.tensors import to_device
@@ -55,6 +57,13 @@ class RegionPathway(Component, ABC):
         """Whether it can only describe given boxes, and proposes none."""
         return False
 
+    def relocate(self, features: Tensor, boxes: Tensor) -> Tensor:
+        """Features (..., D) that were encoded in a crop, as they stand in the whole photo.
+
+        ``boxes`` (..., 4) are shares of that photo. Only channels that say where a box is change.
+        """
+        return features
+
     @abstractmethod
     def forward(self, images: ImageBatch, boxes: Boxes | None = None) -> Regions:
         """Describe the given boxes, or boxes of the pathway's own."""
@@ -78,9 +87,15 @@ class TextEncoder(Component, ABC):
     def __init__(self, init_cfg: dict | list[dict] | None = None) -> None:
         super().__init__(init_cfg)
         self.is_frozen = False  # set by the detector if this encoder never trains
+        self.store: PhraseStore | None = None  # set where the weights can no longer change
         self._frozen_vectors = PhraseCache(outlasts_training=True)
         self._last_readable: frozenset[str] = frozenset()
         self._tokenizer_lock = CopyableLock()  # Hugging Face's serve one thread at a time
+
+    @property
+    def phrases_at_a_time(self) -> int:
+        """How many phrases a CPU encodes in one step. A costly encoder takes fewer."""
+        return CHUNK
 
     @abstractmethod
     def tokenize(self, phrases: Sequence[str]) -> Tensor:
@@ -100,23 +115,35 @@ class TextEncoder(Component, ABC):
 
     def encode_phrases(self, phrases: Sequence[str], device: torch.device) -> Tensor:
         """(T, out_channels). While the rest trains, a frozen encoder reads each phrase once."""
-
-        def encode(phrases: Sequence[str]) -> tuple[Tensor]:
-            with self._tokenizer_lock:
-                tokens = self.tokenize(phrases)
-            return (self(to_device(tokens, device)),)
-
         if self.training and self.is_frozen:
-            return self._frozen_vectors.get(phrases, encode, device)[0]
-        return encode(phrases)[0]
+            return self._frozen_vectors.get(
+                phrases, lambda new: (self._encode(new, device),), device
+            )[0]
+        if self.store is None:
+            return self._encode(phrases, device)
+        vectors = self.store.read(phrases)
+        if new := [phrase for phrase in phrases if phrase not in vectors]:
+            encoded = dict(zip(new, self._encode(new, device).float().cpu().numpy(), strict=True))
+            with self._tokenizer_lock:  # being in the store vouches for a phrase
+                cut = self.unreadable(new)
+            self.store.write({p: vector for p, vector in encoded.items() if p not in cut})
+            vectors |= encoded
+        return to_device(torch.from_numpy(np.stack([vectors[p] for p in phrases])), device)
+
+    def _encode(self, phrases: Sequence[str], device: torch.device) -> Tensor:
+        with self._tokenizer_lock:
+            tokens = self.tokenize(phrases)
+        return self(to_device(tokens, device))
 
     def require_readable(self, phrases: Sequence[str]) -> None:
         """Refuse phrases whose score would stand for only a part of them."""
         checked = self._last_readable  # one list is often asked of photo after photo
         if not (new := [phrase for phrase in phrases if phrase not in checked]):
             return
+        stored = self.store.read(new) if self.store else {}
+        unknown = [phrase for phrase in new if phrase not in stored]
         with self._tokenizer_lock:
-            reasons = self.unreadable(new)
+            reasons = self.unreadable(unknown) if unknown else {}
         reasons |= {p: "it has no letter or digit" for p in new if not any(map(str.isalnum, p))}
         faults = [f"{phrase[:300]!r}: {reason}" for phrase, reason in reasons.items()]
         if len(faults) > _NAMED_FAULTS:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dbnet_mm.models.structures import ImageBatch
-from dbnet_mm.ops.resize import resize_bicubic
+from dbnet_mm.ops.resize import resize_bicubic, resize_into_square
 from dbnet_mm.ops.tensors import to_device
 
 
@@ -30,6 +30,7 @@ class ImagePreprocessor(nn.Module):
 
     mean: Tensor
     std: Tensor
+    colours: Tensor
 
     def __init__(
         self,
@@ -49,6 +50,8 @@ class ImagePreprocessor(nn.Module):
         self.bgr, self.size_divisor = bgr, size_divisor
         self.register_buffer("mean", torch.tensor(mean).float().view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(std).float().view(3, 1, 1), persistent=False)
+        colours = torch.cat([self.std.flatten().diag(), self.mean.view(3, 1)], 1)
+        self.register_buffer("colours", colours.flip(0) if bgr else colours, persistent=False)
 
     def resized_shape(self, image: Tensor, resize: bool = True) -> tuple[int, int]:
         """Height and width. A square input has its size even where a pipeline chose another."""
@@ -94,4 +97,21 @@ class ImagePreprocessor(nn.Module):
             sides.append([width, height, image.shape[2], image.shape[1]])
         pixels = torch.cat(padded).contiguous(memory_format=torch.channels_last)
         sizes, original_sizes = to_device(torch.tensor(sides), pixels.device).float().chunk(2, 1)
-        return ImageBatch(pixels, sizes, (sizes / original_sizes).repeat(1, 2)[:, None])
+        scales = (sizes / original_sizes).repeat(1, 2)[:, None]
+        return ImageBatch(pixels, sizes, scales, self.colours)
+
+
+@MODELS.register_module()
+class PaddedSquarePreprocessor(ImagePreprocessor):
+    """OWLv2's: pad below or to the right with black, up to a square, and resize to ``side``."""
+
+    def __init__(self, side: int, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__(side, square=True, mean=mean, std=std, size_divisor=1)
+
+    def _resize(self, image: Tensor, shape: tuple[int, int]) -> Tensor:
+        return resize_into_square(image[None], self.short_side)
+
+    def forward(self, images: Sequence[Tensor], resize: bool = True) -> ImageBatch:
+        batch = super().forward(images, resize)
+        scales = batch.scales.amin(2, keepdim=True).expand_as(batch.scales)  # the long side's
+        return batch._replace(sizes=batch.sizes * (scales / batch.scales)[:, 0, :2], scales=scales)

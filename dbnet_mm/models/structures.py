@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from dbnet_mm.ops.boxes import Boxes, clip_boxes
@@ -17,6 +18,15 @@ class ImageBatch(NamedTuple):
     pixels: Tensor  # (B, 3, H, W) resized, normalized and padded
     sizes: Tensor  # (B, 2) width and height before padding
     scales: Tensor  # (B, 1, 4) multiply a box in the original image by this
+    colours: Tensor  # (3, 4) the affine map from a pixel back to RGB, on the scale 0 to 255
+
+    def to_rgb(self, pixels: Tensor) -> Tensor:
+        """Undo the normalization of (B, 3, H, W), for a network that has its own."""
+        return (pixels.movedim(1, 3) @ self.colours[:, :3].T + self.colours[:, 3]).movedim(3, 1)
+
+    def to_shares(self, boxes: Tensor) -> Tensor:
+        """From (B, R, 4) in ``pixels`` to shares of each image's width and height, 0 to 1."""
+        return (boxes / self.sizes.repeat(1, 2)[:, None]).clamp(0, 1)
 
     def to_resized(self, boxes: Boxes) -> Boxes:
         """From the original images' pixels to those of ``pixels``."""
@@ -62,6 +72,12 @@ class Classifiers(NamedTuple):
 
     weights: Tensor  # (T, D)
     biases: Tensor  # (T,)
+
+    @staticmethod
+    def from_vectors(vectors: Tensor, channels: int) -> "Classifiers":
+        """From (T, D), whose biases are zero, or from (T, D + 1) with the biases last."""
+        padded = F.pad(vectors, (0, 1))
+        return Classifiers(padded[:, :channels], padded[:, channels])
 
 
 def take_phrases(phrases: Any, rows: slice | Tensor) -> Any:

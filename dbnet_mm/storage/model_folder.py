@@ -1,10 +1,9 @@
-"""Stored models: a model folder, a checkpoint, or OWL-ViT's published towers.
+"""Stored models: a model folder, a checkpoint, or published towers, alone or composed.
 
 A model folder has ``model.safetensors`` and ``model.json``. Loading runs no code from it and
 builds only types that are registered already.
 """
 
-import hashlib
 import json
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -17,16 +16,32 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from dbnet_mm import __version__
 from dbnet_mm.models import DBNetDetector
 from dbnet_mm.models.building import build, parameters_on_meta
-from dbnet_mm.models.owlvit import DEFAULT_MODEL
+from dbnet_mm.models.phrases.store import PhraseStore
 from dbnet_mm.models.postprocessing import DETECT_NMS_IOU
+from dbnet_mm.models.pretrained import OWLVIT_B32, PretrainedTower, towers_closed, weights_under
 from dbnet_mm.storage.migrations import CARD_VERSION, migrate_card
-from dbnet_mm.storage.published import DEFAULT_THRESHOLD, published_model
+from dbnet_mm.storage.published import (
+    DEFAULT_CARD,
+    DEFAULT_MODEL,
+    is_wholly_pretrained,
+    pretrained_names,
+    published_model,
+    published_threshold,
+)
 from dbnet_mm.storage.trust import checked_config
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import PathLike, atomic_folder, read_json, restore_folder, write_json
-from dbnet_mm.utils.weights import WEIGHTS_FILE, load_weights, read_tensors, weights_file_of
+from dbnet_mm.utils.weights import (
+    WEIGHTS_FILE,
+    load_weights,
+    read_tensors,
+    remembered_digest,
+    stamp_of,
+    weights_file_of,
+)
 
 CARD_FILE = "model.json"
 CARD_KEY = "dbnet_mm"  # in a checkpoint's meta
@@ -67,16 +82,21 @@ class StoredModel:
         content = read_tensors(self.weights_file) if self.weights_file else {}
         return content.get("state_dict", content)
 
+    def _weights_files(self) -> list[Path]:
+        if self.weights_file:
+            return [self.weights_file]
+        return list(map(weights_file_of, pretrained_names(self.card.model)))
+
     def fingerprint(self) -> str:
-        """Identifies the weights and the settings that scores depend on, wherever they lie."""
-        digest = hashlib.sha256(
-            json.dumps(self.card.model["preprocessing"], sort_keys=True).encode()
-        )
-        path = self.weights_file or weights_file_of(self.name)
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
-        return digest.hexdigest()
+        """Identifies the weights and the settings that regions depend on, wherever they lie."""
+        settings = json.dumps(self.card.model["preprocessing"], sort_keys=True)
+        pathway = self.card.model["region_pathway"]
+        if "towers" in pathway:  # a composition's mix is in its settings, not in its weights
+            towers = [{**tower, "pretrained": None} for tower in pathway["towers"]]
+            settings += json.dumps(
+                {**pathway, "towers": towers, "pretrained": None}, sort_keys=True
+            )
+        return remembered_digest(settings, self._weights_files())
 
     def load_into(self, detector: DBNetDetector) -> None:
         if self.weights_file:
@@ -97,6 +117,37 @@ class StoredModel:
         self.load_into(detector)
         return detector.eval()
 
+    def for_inference(self, device: torch.device, precision: str = "auto") -> DBNetDetector:
+        """The detector, ready to run. It loads only what its calls turn out to need.
+
+        A pretrained tower opens when it is first used, and what such towers make of a phrase is
+        kept on disk.
+        """
+        config = self.config() | {"precision": precision}
+        with towers_closed(), parameters_on_meta() if self.weights_file else nullcontext():
+            detector = build(config)
+        towers = {n: m for n, m in detector.named_modules() if isinstance(m, PretrainedTower)}
+        weights = self.weights()
+        for name, tower in towers.items():
+            own = weights_under(name, weights) if self.weights_file else None
+            tower.when_opened(own, detector.prepare_part)
+        if self.weights_file:
+            in_towers = tuple(f"{name}." for name in towers)
+            rest = {
+                name: value for name, value in weights.items() if not name.startswith(in_towers)
+            }
+            load_weights(detector, rest, self.name)
+        if any(name.startswith("text_encoder") for name in towers):
+            detector.text_encoder.store = PhraseStore(self._text_key(detector, device))
+        return detector.to(device).for_inference()
+
+    def _text_key(self, detector: DBNetDetector, device: torch.device) -> str:
+        """All that an encoded phrase depends on, cheaply."""
+        bridge = getattr(detector.text_encoder, "bridge", None)
+        files = [*self._weights_files(), *([bridge.path] if bridge else [])]
+        facts = __version__, self.card.model["text_encoder"], detector.precision, device.type
+        return repr(facts) + stamp_of(files)
+
 
 def _card(content: Any, origin: PathLike) -> ModelCard:
     version = content.get("format_version") if isinstance(content, dict) else None
@@ -110,10 +161,30 @@ def _card(content: Any, origin: PathLike) -> ModelCard:
         raise InputError(f"{origin}: {error}") from None
 
 
+def _open_composition(name: str, path: Path) -> StoredModel:
+    card = _card(read_json(path), path)
+    if not is_wholly_pretrained(card.model):
+        raise InputError(
+            f"{name} does not describe a composition of pretrained towers, so it needs weights. "
+            "Name a model folder."
+        )
+    return StoredModel(name, card, None)
+
+
 def open_model(name: PathLike | None = None) -> StoredModel:
-    """``name`` is a model folder, a work folder, a checkpoint, or an OWL-ViT by name or folder."""
-    name = str(name or DEFAULT_MODEL)
+    """Find a model, without loading it. By default it is OWL-ViT composed with SigLIP 2.
+
+    ``name`` is a model folder, a work folder, a checkpoint, the JSON file of a composition of
+    towers, or an OWL-ViT or OWLv2 by name or folder.
+    """
+    name = str(name or OWLVIT_B32)
+    if name == DEFAULT_MODEL:
+        return _open_composition(name, DEFAULT_CARD)
     path = Path(name).expanduser()
+    if path.is_file() and path.name == CARD_FILE:
+        path = path.parent  # its weights lie beside it
+    if path.is_file() and path.suffix == ".json":
+        return _open_composition(name, path)
     if path.is_file():
         stored = read_tensors(path).get("meta", {}).get(CARD_KEY)
         return StoredModel(name, _card(stored, path) if stored else ModelCard({}), path)
@@ -122,8 +193,8 @@ def open_model(name: PathLike | None = None) -> StoredModel:
         if (folder / CARD_FILE).is_file():
             card = _card(read_json(folder / CARD_FILE), folder / CARD_FILE)
             return StoredModel(name, card, folder / WEIGHTS_FILE, folder.resolve())
-    threshold = DEFAULT_THRESHOLD if name == DEFAULT_MODEL else None
-    return StoredModel(name, ModelCard(published_model(name), threshold=threshold), None)
+    card = ModelCard(published_model(name), threshold=published_threshold(name))
+    return StoredModel(name, card, None)
 
 
 def write_card(folder: Path, card: ModelCard) -> None:
@@ -145,5 +216,5 @@ def save_model(folder: PathLike, detector: DBNetDetector, card: ModelCard) -> No
         (draft / WEIGHTS_FILE).chmod((draft / CARD_FILE).stat().st_mode)  # it is made private
         for part in _PARTS_WITH_FILES:
             for name, content in getattr(detector, part).files().items():
-                (draft / part).mkdir(exist_ok=True)
+                (draft / part / name).parent.mkdir(parents=True, exist_ok=True)
                 (draft / part / name).write_bytes(content)

@@ -1,7 +1,10 @@
 """Finding and reading weights, without running code from them or using the network twice."""
 
+import hashlib
+import os
 import pickle
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from dbnet_mm.utils.errors import InputError
+from dbnet_mm.utils.files import atomic_file, cache_root
 
 WEIGHTS_FILE = "model.safetensors"
 HUB_SCHEME = "hf://"  # before a name, it says that the name is Hugging Face's and not a path
@@ -101,6 +105,28 @@ def weights_file_of(name: str) -> Path:
     """The file ``name``, or the weights of a folder or of a Hugging Face model."""
     path = Path(name).expanduser()
     return path if path.is_file() else _weights_in(locate(name, [WEIGHTS_FILE]))
+
+
+def stamp_of(files: Sequence[Path]) -> str:
+    """Changes whenever one of the files is replaced or written to. It does not read them."""
+    states = [(file.resolve(), file.stat()) for file in files]
+    return repr([(str(file), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in states])
+
+
+def remembered_digest(prefix: str, files: Sequence[Path]) -> str:
+    """SHA-256 of ``prefix`` and the files' content. Unchanged files are not read again."""
+    key = hashlib.sha256(os.fsencode(prefix + stamp_of(files))).hexdigest()
+    note = cache_root() / "digests" / key
+    with suppress(OSError):
+        return note.read_text()
+    digest = hashlib.sha256(prefix.encode())
+    for path in files:
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+    with suppress(OSError), atomic_file(note) as draft:  # a read-only cache only costs time
+        draft.write_text(digest.hexdigest())
+    return digest.hexdigest()
 
 
 def pretrained_weights(name: str) -> dict[str, Tensor]:

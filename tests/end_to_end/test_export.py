@@ -7,7 +7,7 @@ import pytest
 from helpers import ROOT, assert_same_detections, run
 
 from dbnet_mm import PhraseInferencer
-from dbnet_mm.models.owlvit import DEFAULT_MODEL
+from dbnet_mm.models.pretrained import OWLVIT_B32
 
 pytest.importorskip("onnxruntime")
 
@@ -16,7 +16,7 @@ pytest.importorskip("onnxruntime")
     "kind", ["model", "tiny_owlvit", pytest.param("", marks=pytest.mark.pretrained)]
 )
 def test_the_manuals_example_agrees_with_pytorch(kind, request, two_shapes):
-    name = request.getfixturevalue(kind) if kind else DEFAULT_MODEL
+    name = request.getfixturevalue(kind) if kind else OWLVIT_B32
     assert run("export", "--model", name, "--out", "exported") == 0
     example = re.search(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.S)[1]
     example += "import sys; assert 'torch' not in sys.modules"

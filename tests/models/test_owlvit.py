@@ -1,7 +1,6 @@
 import json
 import random
 import shutil
-import socket
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +11,9 @@ from PIL import Image, ImageDraw
 from torchvision.ops import box_convert
 
 from dbnet_mm import PhraseInferencer
-from dbnet_mm.models import OwlViTRegionPathway
-from dbnet_mm.models.owlvit import DEFAULT_MODEL
+from dbnet_mm.models import OwlViTRegionPathway, OwlViTTextEncoder
+from dbnet_mm.models.pretrained import OWLVIT_B32
+from dbnet_mm.models.regions.owlvit import word_objectness
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.weights import locate
 
@@ -46,26 +46,60 @@ def test_a_small_owlvit_equals_transformers(tiny_owlvit):
 
 
 @pytest.mark.pretrained
-def test_the_default_model_equals_transformers(two_shapes):
-    assert_equals_transformers(DEFAULT_MODEL, np.array(two_shapes), 768)
+def test_the_published_owlvit_equals_transformers(two_shapes):
+    assert_equals_transformers(OWLVIT_B32, np.array(two_shapes), 768)
+    with pytest.raises(InputError, match="20 tokens and the model reads 14"):
+        PhraseInferencer(OWLVIT_B32)(noise(), "dog " * 20)
+
+
+@pytest.mark.parametrize("size", [(96, 96), (50, 80), (130, 70), (301, 777)])
+@torch.no_grad()
+def test_a_small_owlv2_equals_transformers(tiny_owlv2, size):
+    from transformers import AutoTokenizer, Owlv2ForObjectDetection, Owlv2ImageProcessor
+
+    image, texts = noise(*size), ["a dog", "A Red ball, on grass."]
+    ours = PhraseInferencer(tiny_owlv2, precision="fp32")
+    regions = ours.model.encode_regions([torch.from_numpy(image).permute(2, 0, 1)])
+    logits, valid = ours.score(regions, ours.encode_phrases(texts))[0], regions.valid[0]
+
+    pixels = Owlv2ImageProcessor(size={"height": 96, "width": 96})(image, return_tensors="pt")
+    tokens = AutoTokenizer.from_pretrained(tiny_owlv2)(texts, padding=True, return_tensors="pt")
+    theirs = Owlv2ForObjectDetection.from_pretrained(tiny_owlv2)(**pixels, **tokens)
+    order = theirs.objectness_logits[0].argsort(descending=True)
+    centred = theirs.pred_boxes[0, order] * max(size)
+    in_photo = (centred[:, :2] <= torch.tensor(size)).all(1)
+    assert in_photo.all() == (size[0] == size[1])
+    boxes = box_convert(centred, "cxcywh", "xyxy").clamp(min=0).minimum(torch.tensor(size * 2))
+    torch.testing.assert_close(regions.boxes[0, valid], boxes[in_photo], atol=0.05, rtol=0)
+    torch.testing.assert_close(
+        logits.T[valid], theirs.logits[0, order][in_photo], atol=2e-3, rtol=0
+    )
+
+
+def test_a_faint_thing_of_its_own_kind_comes_before_a_second_clear_one():
+    # Logits for (person, spoon): two people, a spoon, and a silenced twin with a high shift.
+    features = torch.tensor([[[6.0, 0, -5], [3.5, 0, -5], [0, 3, -5], [-3, -3, -1]]])
+    expected = torch.tensor([[1 - 0.7, -1.5 - 0.7, -2 + 1.4, -4 + 1.4]])
+    torch.testing.assert_close(word_objectness(features, torch.eye(2)), expected)
+
+
+def test_another_owlvit_asks_its_own_text_tower_for_words_once(tiny_owlvit, monkeypatch):
+    words = OwlViTRegionPathway(str(tiny_owlvit)).words()
+    expected = PhraseInferencer(tiny_owlvit, precision="fp32").encode_phrases("a thing")
+    torch.testing.assert_close(words, expected.weights[:, :-1])
+    monkeypatch.setattr(OwlViTTextEncoder, "embed", lambda *_: pytest.fail("ran the text tower"))
+    assert torch.equal(OwlViTRegionPathway(str(tiny_owlvit)).words(), words)
 
 
 @pytest.mark.pretrained
-def test_the_default_model_says_when_a_thing_is_absent(monkeypatch):
-    PhraseInferencer()
-    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("used the network"))
-    finder = PhraseInferencer()
-    assert finder(Image.new("RGB", (640, 480), "white"), "excavator")[0]["detections"] == []
-    with pytest.raises(InputError, match="20 tokens and the model reads 14"):
-        finder(noise(), "dog " * 20)
-
-    data = reference_file("data/flickr_fullsize")
-    entries = json.loads((data / "region_descriptions.json").read_text())
-    dog = next(r for entry in entries for r in entry["regions"] if r["phrase"] == "A dog")
-    found = finder(data / f"images/{dog['image_id']}.jpg", ["excavator", "a dog"])[0]["detections"]
-    assert {d["phrase"] for d in found} == {"a dog"}
-    box = dog["x"], dog["y"], dog["x"] + dog["width"], dog["y"] + dog["height"]
-    assert plain_iou(found[0]["box"], box) > 0.5
+@pytest.mark.parametrize("model", [OWLVIT_B32, None])
+def test_a_given_box_and_the_first_regions_score_as_the_object_does(model):
+    photo, finder = reference_file("data/coco/images/000000080949.jpg"), PhraseInferencer(model)
+    regions, cat = finder.encode_regions(photo), finder.encode_phrases("a cat")
+    scores = finder.score(regions, cat)[0, 0].sigmoid()
+    assert scores.argmax() < 32
+    given = finder.encode_regions(photo, [[26, 130, 625, 365]])
+    assert finder.score(given, cat).sigmoid().item() == pytest.approx(scores.max(), abs=0.05)
 
 
 def fine_tune(config, pretrained, data, **settings):
@@ -119,7 +153,7 @@ def test_phrases_that_differ_by_one_word_are_learned(tmp_path):
         lines.append(json.dumps({"filename": f"{number}.png", "grounding": {"regions": regions}}))
         boxes.append(pair)
     data = write(tmp_path / "workers.jsonl", "\n".join(lines[:18]))
-    fine_tune("dbnet_owlvit_b32_frozen", DEFAULT_MODEL, data, model__preprocessing__short_side=768)
+    fine_tune("dbnet_owlvit_b32_frozen", OWLVIT_B32, data, model__preprocessing__short_side=768)
 
     unseen = [f"{number}.png" for number in range(18, 24)]
     for result, pair in zip(

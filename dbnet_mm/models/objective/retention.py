@@ -18,7 +18,8 @@ def retention_loss(head: ScoringHead, text: Tensor, regions: Regions) -> Tensor:
     A shift common to all pairs is free, since the threshold is calibrated afterwards.
     """
     weights, biases = head(text)
-    correction = Classifiers(weights - text, biases)
+    given = Classifiers.from_vectors(text, weights.shape[1])
+    correction = Classifiers(weights - given.weights, biases - given.biases)
     change = head.score(correction, regions._replace(features=regions.features.detach()))
     valid = regions.valid[:, None].expand_as(change)
     return masked_mean((change - masked_mean(change, valid)) ** 2, valid)

@@ -2,13 +2,15 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
 
 from dbnet_mm.ops.tensors import to_device
+from dbnet_mm.utils.progress import progress
 
-_CHUNK = 512  # phrases encoded at a time
+CHUNK = 512  # phrases encoded at a time
 _MAX_BYTES = 3 << 30  # holds the paper's 180,000 test phrases even in float32
 
 Encode = Callable[[Sequence[str]], tuple[Tensor, ...]]
@@ -74,11 +76,11 @@ class PhraseCache(nn.Module):
             new[:used] = old[:used]
         self._columns = grown
 
-    def _add(self, phrases: list[str], encode: Encode) -> None:
+    def _add(self, phrases: list[str], encode: Encode, step: int) -> None:
         phrases.sort(key=len)  # phrases of one length need no padding
         total = len(self._rows) + len(phrases)
-        for start in range(0, len(phrases), _CHUNK):
-            chunk = phrases[start : start + _CHUNK]
+        waiting = iter(progress(phrases, "Encoding phrases") if len(phrases) > step else phrases)
+        while chunk := list(islice(waiting, step)):
             encoded = encode(chunk)
             self._pack = getattr(type(encoded), "_make", tuple)
             self._reserve(total, encoded)
@@ -88,10 +90,13 @@ class PhraseCache(nn.Module):
             self._rows.update(zip(chunk, range(first, first + len(chunk)), strict=True))
 
     @torch.no_grad()
-    def get(self, phrases: Sequence[str], encode: Encode, device: torch.device) -> tuple:
+    def get(
+        self, phrases: Sequence[str], encode: Encode, device: torch.device, step: int = CHUNK
+    ) -> tuple:
         """What ``encode`` would return for ``phrases``, of which there is at least one.
 
         ``encode`` gives a tuple or a NamedTuple of tensors on ``device``, with one row a phrase.
+        It is given ``step`` phrases at a time.
         """
         with self._lock:
             if device != self._device:
@@ -102,6 +107,6 @@ class PhraseCache(nn.Module):
             if new and self._rows and len(self._rows) + len(new) > self._capacity(self._columns):
                 self.clear()
                 new = distinct
-            self._add(new, encode)
+            self._add(new, encode, step)
             rows = to_device(torch.tensor([self._rows[phrase] for phrase in phrases]), device)
             return self._pack(column.index_select(0, rows) for column in self._columns)

@@ -1,71 +1,79 @@
-"""OWL-ViT's text tower as a text encoder. See ``dbnet_mm.models.owlvit`` for the model."""
+"""The text tower of OWL-ViT and OWLv2. ``regions/owlvit.py`` says how they fit DBNet's form."""
 
 import re
 import tempfile
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from mmdet.registry import MODELS
 from torch import Tensor
 from torch.nn import functional as F
 
-from dbnet_mm.models.interfaces import TextEncoder
-from dbnet_mm.models.owlvit import DEFAULT_MODEL, open_parts, unit_vectors
+from dbnet_mm.models.pretrained import OWL, OWLVIT_B32, TextTower, owl_layers, unit_vectors
+from dbnet_mm.text.wordings import TowerInput
 
 _KNOWN_WORDS = 3000
 
 
 @MODELS.register_module()
-class OwlViTTextEncoder(TextEncoder):
-    """The text tower. ``pretrained`` is a Hugging Face name or a folder."""
+class OwlViTTextEncoder(TextTower):
+    """The text tower of an OWL-ViT or OWLv2. ``pretrained`` is a Hugging Face name or a folder."""
 
-    packed_parts = ("tower",)
+    family = OWL
 
-    def __init__(self, pretrained: str = DEFAULT_MODEL) -> None:
+    def __init__(self, pretrained: str = OWLVIT_B32) -> None:
+        super().__init__(pretrained)
+        self.out_channels = self.settings.get("projection_dim", 512) + 1
+        self.length = self.settings.get("text_config", {}).get("max_position_embeddings", 16)
+
+    def add_layers(self) -> dict[str, str]:
+        kind = self.settings["model_type"]
+        towers = getattr(owl_layers(self.settings), kind)
+        self.tower, self.projection = towers.text_model, towers.text_projection
+        return {"tower": f"{kind}.text_model", "projection": f"{kind}.text_projection"}
+
+    @cached_property
+    def _clip_tokenizer(self) -> Any:
         from transformers import CLIPTokenizer
 
-        super().__init__()
-        folder, model, modules = open_parts(
-            pretrained, ("owlvit.text_model", "owlvit.text_projection")
-        )
-        self.tower, self.projection = modules
-        self.out_channels = model.config.projection_dim + 1
-        self.length = model.config.text_config.max_position_embeddings
-        self.tokenizer = CLIPTokenizer.from_pretrained(folder, local_files_only=True)
-        self._config = (folder / "config.json").read_bytes()
+        return CLIPTokenizer.from_pretrained(self.folder, local_files_only=True)
+
+    def load_tokenizer(self) -> Any:
+        return self._clip_tokenizer.backend_tokenizer
 
     def files(self) -> dict[str, bytes]:
         with tempfile.TemporaryDirectory() as folder:
-            self.tokenizer.save_pretrained(folder)
+            self._clip_tokenizer.save_pretrained(folder)
             saved = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
-        return saved | {"config.json": self._config}
+        return saved | super().files()
 
     def known_phrases(self) -> Sequence[str]:
         """The most frequent whole words of the tokenizer's vocabulary."""
-        tokens = self.tokenizer.convert_ids_to_tokens(range(len(self.tokenizer)))
-        words = [token[:-4] for token in tokens if re.fullmatch(r"[a-z]{3,}</w>", token)]
+        tokens = map(self.tokenizer.id_to_token, range(self.tokenizer.get_vocab_size()))
+        words = [token[:-4] for token in tokens if re.fullmatch(r"[a-z]{3,}</w>", token or "")]
         return [f"a {word}" for word in words[:_KNOWN_WORDS]]
 
     def tokenize(self, phrases: Sequence[str]) -> Tensor:
-        # Attention is causal, so padding changes nothing and need only reach the longest phrase.
-        options = {"padding": True, "truncation": True, "max_length": self.length}
-        return torch.tensor(self.tokenizer(list(phrases), **options)["input_ids"])
+        return torch.from_numpy(TowerInput(self.tokenizer, ["{}"], self.length).encode(phrases))
 
     def unreadable(self, phrases: Sequence[str]) -> dict[str, str]:
-        if not phrases:
-            return {}
-        reasons = {}
-        rows = self.tokenizer(list(phrases), verbose=False)["input_ids"]
-        for phrase, ids in zip(phrases, rows, strict=True):
-            if len(ids) > self.length:
-                reasons[phrase] = (
-                    f"it has {len(ids) - 2} tokens and the model reads {self.length - 2}"
-                )
-            elif ids.count(self.tokenizer.eos_token_id) > 1:
-                reasons[phrase] = "it contains the model's end-of-text marker"
-        return reasons
+        marked = {
+            phrase: "it contains the model's end-of-text marker"
+            for phrase, row in zip(phrases, self.tokenizer.encode_batch(list(phrases)), strict=True)
+            if row.ids.count(row.ids[-1]) > 1
+        }
+        return marked | super().unreadable(phrases)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def embed(self, tokens: Tensor) -> Tensor:
+        self.open()
+        if tokens.is_cpu and not torch.onnx.is_in_onnx_export():
+            # Attention is causal and the end marker is the largest token: the rest changes nothing.
+            tokens = tokens[:, : int(tokens.argmax(1).max()) + 1]
         embedding = self.projection(self.tower(input_ids=tokens).pooler_output).float()
-        return F.pad(unit_vectors(F.normalize(embedding, dim=-1)), (0, 1), value=1.0)
+        return unit_vectors(F.normalize(embedding, dim=-1))
+
+    def as_weights(self, embedding: Tensor) -> Tensor:
+        return F.pad(embedding, (0, 1), value=1.0)

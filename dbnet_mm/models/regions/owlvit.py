@@ -1,68 +1,178 @@
-"""OWL-ViT's image tower as a region pathway. See ``dbnet_mm.models.owlvit`` for the model."""
+"""The image tower of OWL-ViT (Minderer et al., ECCV 2022) and OWLv2 (NeurIPS 2023).
 
+Both score (cos(image, text) + shift) x scale. That is DBNet's linear form, with
+feature = scale x [unit image embedding, shift] and w = [unit text embedding, 1].
+"""
+
+import hashlib
 from typing import Any
 
 import torch
 from mmdet.registry import MODELS
+from safetensors.torch import save
 from torch import Tensor
 from torch.nn import functional as F
 from torchvision.ops import box_convert, generalized_box_iou_loss
 
 from dbnet_mm.models.interfaces import RegionPathway
 from dbnet_mm.models.objective.sampler import RegionTextSampler
-from dbnet_mm.models.owlvit import DEFAULT_MODEL, open_parts, unit_vectors
+from dbnet_mm.models.phrases.owlvit import OwlViTTextEncoder
+from dbnet_mm.models.phrases.store import PhraseStore
+from dbnet_mm.models.pretrained import (
+    OWL,
+    OWLVIT_B32,
+    SHIPPED,
+    PretrainedTower,
+    owl_layers,
+    towers_closed,
+    unit_vectors,
+    weights_under,
+)
 from dbnet_mm.models.runtime.precision import full_precision
 from dbnet_mm.models.structures import ImageBatch, Regions
 from dbnet_mm.ops.boxes import Boxes, clip_boxes, nearest_boxes, take
 from dbnet_mm.ops.tensors import masked_mean
 from dbnet_mm.utils.errors import InputError
+from dbnet_mm.utils.weights import read_tensors, stamp_of, weights_file_of
+
+WORDS_FILE = "words.safetensors"
+# Of B/32's config.json, which every model folder made from it has kept.
+_B32_DIGEST = "b5934e0d2933194b8a85f93674e577feaa1a1ba2dc1d143b2d5e5305ff7a9d7c"
+_SHARE_OF_BEST = 0.7
+
+
+def word_objectness(features: Tensor, words: Tensor) -> Tensor:
+    """(B, R): how well each region fits some word, from features (B, R, E + 1) and words (W, E).
+
+    Each word's logits are lowered by a share of its best in the photo. So the one faint spoon
+    comes before the twentieth clear person, and the first regions serve any phrase.
+    """
+    logits = features[..., :-1] @ words.T + features[..., -1:]
+    return (logits - _SHARE_OF_BEST * logits.amax(1, keepdim=True)).amax(2)
+
+
+def pack_words(vectors: Tensor) -> bytes:
+    """The content of a ``WORDS_FILE``. Only directions matter, and 8 bits hold them."""
+    codes = (vectors * 127 / vectors.abs().amax(1, keepdim=True)).round().to(torch.int8)
+    return save({"words": codes.cpu().contiguous()})
 
 
 @MODELS.register_module()
-class OwlViTRegionPathway(RegionPathway):
-    """The image tower. Each patch predicts one box; a given box takes the nearest one's feature.
+class OwlViTRegionPathway(PretrainedTower, RegionPathway):
+    """The image tower of an OWL-ViT or OWLv2. Each patch predicts one box.
+
+    Many patches predict nearly the same box, and the model lets only one of them score. So regions
+    are ordered by objectness, and a given box takes the feature of the first that fits it. OWLv2
+    predicts objectness; for OWL-ViT it is :func:`word_objectness`.
 
     Args:
         pretrained: a Hugging Face name or a folder.
-        box_loss_weight: of the GIoU loss that pulls the nearest box to each annotated one.
+        box_loss_weight: of the GIoU loss that pulls a predicted box to each annotated one.
     """
 
-    float32_parts = ("class_head", "box_head")
+    family = OWL
+    float32_parts = ("class_head", "box_head", "objectness_head")
     packed_parts = ("tower",)
     box_bias: Tensor
+    _words: Tensor | None
 
-    def __init__(self, pretrained: str = DEFAULT_MODEL, box_loss_weight: float = 1.0) -> None:
-        super().__init__()
-        parts = "owlvit.vision_model", "layer_norm", "class_head", "box_head"
-        folder, model, modules = open_parts(pretrained, parts)
-        self.tower: Any = modules[0]
-        self.layer_norm = modules[1]
-        self.class_head: Any = modules[2]
-        self.box_head = modules[3]
-        self.register_buffer("box_bias", model.box_bias, persistent=False)
-        self.image_size = model.config.vision_config.image_size
-        self.out_channels = model.config.text_config.hidden_size + 1
+    def __init__(self, pretrained: str = OWLVIT_B32, box_loss_weight: float = 1.0) -> None:
+        super().__init__(pretrained)
+        self.image_size = self.settings.get("vision_config", {}).get("image_size", 768)
+        self.out_channels = self.settings.get("text_config", {}).get("hidden_size", 512) + 1
         self.box_loss_weight = box_loss_weight
-        self._files = {"config.json": (folder / "config.json").read_bytes()}
+        self.register_buffer("_words", None, persistent=False)
+
+    @property
+    def predicts_objectness(self) -> bool:
+        return self.settings["model_type"] == "owlv2"
+
+    def add_layers(self) -> dict[str, str]:
+        kind, model = self.settings["model_type"], owl_layers(self.settings)
+        self.tower: Any = getattr(model, kind).vision_model
+        self.layer_norm = model.layer_norm
+        self.class_head: Any = model.class_head
+        self.box_head = model.box_head
+        self.register_buffer("box_bias", model.box_bias, persistent=False)
+        heads = ["layer_norm", "class_head", "box_head"]
+        if self.predicts_objectness:
+            self.objectness_head = model.objectness_head.requires_grad_(False)  # no loss reaches it
+            heads.append("objectness_head")
+        return {"tower": f"{kind}.vision_model"} | {name: name for name in heads}
+
+    def words(self) -> Tensor:
+        """Unit text vectors (W, E) of common words. B/32's ship with the package."""
+        if self._words is None:
+            if (self.folder / WORDS_FILE).is_file():
+                vectors = read_tensors(self.folder / WORDS_FILE)["words"]
+            elif hashlib.sha256(self.config_file).hexdigest() == _B32_DIGEST:
+                vectors = read_tensors(SHIPPED / "owlvit-words.safetensors")["words"]
+            else:
+                vectors = self._encode_words()
+            self._words = F.normalize(vectors.float(), dim=1).to(self.box_bias.device)
+        return self._words
+
+    @torch.no_grad()
+    def _encode_words(self) -> Tensor:
+        """Ask the model's own text tower. The answer is kept on disk."""
+        if self.is_in_model_folder:  # written before model folders held the words
+            weights_file = weights_file_of(str(self.folder.parent))
+            folder = self.folder.parent / "text_encoder"
+            weights = weights_under("text_encoder", read_tensors(weights_file))
+        else:
+            weights_file, folder, weights = weights_file_of(str(self.folder)), self.folder, None
+        with towers_closed():
+            encoder = OwlViTTextEncoder(str(folder))
+        encoder.when_opened(weights)
+        encoder.store = PhraseStore(stamp_of([weights_file]))
+        phrases, cpu = encoder.known_phrases() or ["a thing"], torch.device("cpu")
+        with full_precision(cpu):
+            return encoder.eval().encode_phrases(phrases, cpu)[:, :-1]
 
     def files(self) -> dict[str, bytes]:
-        return self._files
+        words = {} if self.predicts_objectness else {WORDS_FILE: pack_words(self.words())}
+        return super().files() | words
 
-    def _predict(self, images: ImageBatch) -> Regions:
+    def prepare_for_inference(self) -> None:
+        if hasattr(self, "tower") and not self.predicts_objectness:
+            self.words()  # an exporter's trace could not read them from their file
+
+    def encode_patches(self, images: ImageBatch) -> Tensor:
+        """The tower's work: float32 tokens (B, R, C), which the heads turn into regions."""
+        self.open()
         if images.pixels.shape[2:] != (self.image_size, self.image_size):
             raise InputError(f"This OWL-ViT needs preprocessing.short_side={self.image_size}.")
         tokens = self.tower.post_layernorm(self.tower(images.pixels).last_hidden_state)
         with full_precision(tokens.device):
-            tokens = self.layer_norm((tokens[:, 1:] * tokens[:, :1]).float())
+            return self.layer_norm((tokens[:, 1:] * tokens[:, :1]).float())
+
+    def regions_of_patches(self, tokens: Tensor) -> Regions:
+        """Each token's box and feature, ordered by objectness."""
+        self.open()
+        with full_precision(tokens.device):
             centred = (self.box_head(tokens) + self.box_bias).sigmoid()
             head = self.class_head
             scale = F.elu(head.logit_scale(tokens)) + 1
-            features = (
-                torch.cat([unit_vectors(head.dense0(tokens)), head.logit_shift(tokens)], -1) * scale
-            )
+            embedding = unit_vectors(head.dense0(tokens))
+            features = torch.cat([embedding, head.logit_shift(tokens)], -1) * scale
+            if self.predicts_objectness:
+                objectness = self.objectness_head(tokens.detach())[..., 0]
+            else:
+                objectness = word_objectness(features.detach(), self.words())
         boxes = box_convert(centred, "cxcywh", "xyxy") * self.image_size
-        order = features[..., -1].argsort(dim=1, descending=True)
+        order = objectness.argsort(dim=1, descending=True)
         return Regions(take(boxes, order), take(features, order), torch.ones_like(order).bool())
+
+    def _predict(self, images: ImageBatch) -> Regions:
+        regions = self.regions_of_patches(self.encode_patches(images))
+        # OWLv2 pads a photo to a square, and boxes the padding too. Such boxes go last, invalid.
+        if self.predicts_objectness:
+            centres = (regions.boxes[..., :2] + regions.boxes[..., 2:]) / 2
+            inside = (centres <= images.sizes[:, None]).all(2)
+            rank = torch.arange(inside.shape[1], device=inside.device)
+            order = (rank + inside.shape[1] * ~inside).argsort(1)
+            return Regions(*(take(column, order) for column in regions._replace(valid=inside)))
+        return regions
 
     def forward(self, images: ImageBatch, boxes: Boxes | None = None) -> Regions:
         regions = self._predict(images)

@@ -1,0 +1,63 @@
+"""The text tower of SigLIP 2 (Tschannen et al., 2025), which reads many languages."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from mmdet.registry import MODELS
+from torch import Tensor
+from torch.nn import functional as F
+
+from dbnet_mm.models.pretrained import SIGLIP, SIGLIP2_B16, TextTower
+from dbnet_mm.text.wordings import TowerInput
+from dbnet_mm.utils.errors import InputError
+
+
+@MODELS.register_module()
+class SiglipTextEncoder(TextTower):
+    """Unit vectors for ``SiglipRegionPathway``. ``pretrained`` is a Hugging Face name or a folder.
+
+    The tower works in its padding, so a word costs as much as a sentence.
+    """
+
+    family = SIGLIP
+
+    def __init__(self, pretrained: str = SIGLIP2_B16) -> None:
+        super().__init__(pretrained)
+        sizes = self.settings.get("text_config", {})
+        self.out_channels = sizes.get("projection_size") or sizes.get("hidden_size", 768)
+        self.length = sizes.get("max_position_embeddings", 64)
+
+    @property
+    def phrases_at_a_time(self) -> int:
+        return 32
+
+    def add_layers(self) -> dict[str, str]:
+        from transformers import SiglipTextConfig, SiglipTextModel
+
+        model = SiglipTextModel(SiglipTextConfig.from_dict(self.settings.get("text_config", {})))
+        self.tower = getattr(model, "text_model", model)  # transformers 5.0 wraps it once more
+        return {"tower": "text_model"}
+
+    def load_tokenizer(self) -> Any:
+        from tokenizers import Tokenizer
+
+        path = self.folder / "tokenizer.json"
+        try:
+            tokenizer = Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing more specific
+            raise InputError(f"{path} is missing or damaged ({error}).") from None
+        if tokenizer.token_to_id("<pad>") != 0:
+            raise InputError(f"{self.pretrained} does not have SigLIP 2's tokenizer.")
+        return tokenizer
+
+    def files(self) -> dict[str, bytes]:
+        return super().files() | {"tokenizer.json": (self.folder / "tokenizer.json").read_bytes()}
+
+    def tokenize(self, phrases: Sequence[str]) -> Tensor:
+        lowered = [phrase.lower() for phrase in phrases]  # as in its training
+        return torch.from_numpy(TowerInput(self.tokenizer, ["{}"], self.length).encode(lowered))
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        self.open()
+        return F.normalize(self.tower(input_ids=tokens).pooler_output.float(), dim=-1)
