@@ -17,9 +17,11 @@ from dbnet_mm.utils.errors import InputError
 
 _SHRINKAGE = 10.0  # mean eigenvalues added to the background's covariance
 _MAX_BACKGROUND = 2000
-_GAIN, _MIDPOINT = 10.0, 0.5
+# From likeness to a logit. On COCO, another photo's thing of the same class is about a third as
+# like an example as the example itself is.
+_GAIN, _MIDPOINT = 11.0, 0.33
 _NAME_WEIGHT = 0.4
-_SUBJECT_CANDIDATES = 5
+_SUBJECT_CANDIDATES = 3
 _SURROUNDINGS = 200
 
 

@@ -20,7 +20,7 @@ from dbnet_mm.inference.folders import FURTHER_PAGES, RAW_FILES, describe_skippe
 from dbnet_mm.inference.inputs import Images, Source
 from dbnet_mm.inference.options import Options
 from dbnet_mm.models.phrases.cache import CopyableLock
-from dbnet_mm.models.postprocessing import DETECT_NMS_IOU, Selection
+from dbnet_mm.models.postprocessing import Selection
 from dbnet_mm.models.structures import Classifiers, Regions
 from dbnet_mm.ops.boxes import clip_boxes, pad_boxes
 from dbnet_mm.storage.model_folder import open_model
@@ -100,7 +100,8 @@ class PhraseInferencer:
 
             - ``threshold``: the least score; by default the model's own.
             - ``top_k``: at most this many boxes a phrase. Alone, whatever their score.
-            - ``nms_iou``: boxes that overlap by more than this are one object.
+            - ``nms_iou``: boxes that overlap by more than this are one object; by default
+              the model's own value.
             - ``one_label``: give each object its best phrase only.
             - ``not_``: drop what fits this phrase, or one of these, better.
             - ``tiles``: also look at N x N tiles. By default only long photos are tiled; 1 never.
@@ -226,7 +227,7 @@ class PhraseInferencer:
         options: Options,
     ) -> list[Selection]:
         """:meth:`select`, where the phrases of ``options.not_`` are encoded as ``rivals``."""
-        nms_iou = DETECT_NMS_IOU if options.nms_iou is None else options.nms_iou
+        nms_iou = self.stored.card.nms_iou if options.nms_iou is None else options.nms_iou
         least = options.least_score(self.threshold)
         if not (options.one_label or rivals):
             return self.model.select(regions, classifiers, nms_iou, least, options.top_k)

@@ -34,8 +34,8 @@ Images = ImageLike | Iterable[ImageLike]
 Source = ImageFile | Photo | ImageError
 
 _ABBREVIATIONS = frozenset(
-    "approx ave blvd bros capt co col corp dept dr etc fig fl ft gen gov inc jr lb lbs lt ltd mr mrs "
-    "ms mt no oz prof rd rev sen sgt sq sr st ste univ vol vs".split()
+    "approx ave blvd bros capt co col corp dept dr etc fig fl ft gen gov inc jr lb lbs lt ltd mr "
+    "mrs ms mt no oz prof rd rev sen sgt sq sr st ste univ vol vs".split()
 )
 _LONGEST_LISTED_NAME = 3  # words
 

@@ -12,7 +12,7 @@ from dbnet_mm.visualization.drawing import Mark, can_draw, draw_marks
 if TYPE_CHECKING:
     from dbnet_mm.inference.inferencer import Detection
 
-_MAX_DRAWN = 100
+_MAX_LABELS = 100  # more would hide the photo
 
 
 def numbered(phrases: Sequence[str]) -> dict[str, int]:
@@ -23,12 +23,13 @@ def numbered(phrases: Sequence[str]) -> dict[str, int]:
 def draw_detections(
     photo: Photo, found: Sequence["Detection"], numbers: dict[str, int], side: int | None = None
 ) -> Image.Image:
-    """The best hundred detections. A phrase that the font lacks is shown by its number."""
+    """Every box, and the best ones' labels. A phrase that the font lacks is shown by its number."""
     marks = []
-    for detection in sorted(found, key=lambda d: -d["score"])[:_MAX_DRAWN]:
+    for rank, detection in enumerate(sorted(found, key=lambda d: -d["score"])):
         phrase, box = detection["phrase"], (photo.scale * detection["box"]).tolist()
         name = phrase if can_draw(phrase) else f"#{numbers[phrase]}"
-        marks.append(Mark(box, f"{name} {detection['score']:.2f}", numbers[phrase] - 1))
+        label = f"{name} {detection['score']:.2f}" if rank < _MAX_LABELS else ""
+        marks.append(Mark(box, label, numbers[phrase] - 1))
     return draw_marks(photo.pixels, marks, side)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -67,4 +68,6 @@ def report_hits(hits: Sequence["Hit"], json_file: Path | None, sheet: Path | Non
         for rank, name in enumerate(short_names([hit["image"] for hit in shown])):
             label = name if drawing.can_draw(name) else f"#{rank + 1}"
             pictures.append(draw_hit(shown[rank], f"{label} {shown[rank]['score']:.2f}", 360))
+        if len(hits) > len(shown):
+            print(f"{sheet} shows the best {len(shown)} of these.", file=sys.stderr)
         drawing.save_picture(drawing.contact_sheet(pictures, 5), sheet)

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from dbnet_mm.search.index import Hit, PhraseIndex
 
 _MAX_PHRASES = 200
-_MAX_BOXES = 50  # a phrase
+_MAX_BOXES = 100  # shown of a phrase
 _SHOWN_SIDE, _HIT_SIDE = 1280, 800
 _HITS = 24
 _KEPT_PHOTOS, _KEPT_ANSWERS = 16, 200  # of all visitors together
@@ -107,16 +107,9 @@ class Page:
         return refusals
 
     def _detect(
-        self,
-        regions: Regions,
-        classifiers: Classifiers,
-        names: Sequence[str],
-        threshold: float,
-        one_label: bool = False,
+        self, regions: Regions, classifiers: Classifiers, names: Sequence[str], **options: Any
     ) -> list[Detection]:
-        chosen = self.inferencer.select(
-            regions, classifiers, threshold, _MAX_BOXES, one_label=one_label
-        )
+        chosen = self.inferencer.select(regions, classifiers, **options)
         return as_detections(regions, chosen, names)[0]
 
     def _drawn(
@@ -141,7 +134,9 @@ class Page:
         refusals = self._refusals(phrases)
         asked = [phrase for phrase in phrases if phrase not in refusals]
         classifiers = self.inferencer.encode_phrases(asked)
-        found = self._detect(source.regions, classifiers, asked, threshold)
+        found = self._detect(
+            source.regions, classifiers, asked, threshold=threshold, top_k=_MAX_BOXES
+        )
         best = torch.sigmoid(self.inferencer.score(source.regions, classifiers)[0].amax(1))
         absent = {
             phrase: f"not found (best {score:.3f})  {printable(phrase)}"
@@ -151,6 +146,8 @@ class Page:
         for phrase in phrases:
             own = report.describe_detections([d for d in found if d["phrase"] == phrase], numbers)
             lines += own or [refusals.get(phrase) or absent[phrase]]
+            if len(own) == _MAX_BOXES:
+                lines.append(f"Only the best {_MAX_BOXES} are shown. The labels have them all.")
         return self._drawn(source, found, phrases, lines)
 
     def labels(self, path: str | None, text: str | None, threshold: float, format: str) -> Path:
@@ -160,7 +157,7 @@ class Page:
         refusals = self._refusals(phrases)
         asked = [phrase for phrase in phrases if phrase not in refusals]
         classifiers = self.inferencer.encode_phrases(asked)
-        found = self._detect(regions, classifiers, asked, threshold, one_label=True)
+        found = self._detect(regions, classifiers, asked, threshold=threshold, one_label=True)
         folder = self._new_folder() / Path(drawing_name(path)).stem
         with label_dataset(folder, format, asked) as dataset:
             dataset.add(path, [d["box"] for d in found], [d["phrase"] for d in found])
@@ -183,9 +180,7 @@ class Page:
         """More like a box in its own photo, for a page with no index."""
         assert shown.source is not None
         classifier = examples.classifier_from_examples(example.feature[None], example.surroundings)
-        found = self._detect(
-            shown.source.regions, classifier, ["like it"], self.inferencer.threshold
-        )
+        found = self._detect(shown.source.regions, classifier, ["like it"])
         lines = ["More like the box that you clicked. Edit a phrase to go back."]
         return self._drawn(
             shown.source, found, ["like it"], lines + report.describe_detections(found)

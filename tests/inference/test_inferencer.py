@@ -110,7 +110,7 @@ SCORES = {
     ("options", "expected"),
     [
         ({}, [(0, 0), (0, 1), (0, 3), (1, 3), (1, 2)]),
-        ({"nms_iou": 0.3}, [(0, 0), (0, 3), (1, 3), (1, 2)]),
+        ({"nms_iou": None}, [(0, 0), (0, 3), (1, 3), (1, 2)]),  # this model's own 0.3
         ({"one_label": True}, [(0, 0), (0, 1), (1, 3)]),
         ({"not_": "white cow"}, [(0, 1), (0, 3), (1, 3)]),
         ({"not_": ["white cow"], "top_k": 1}, [(0, 1), (1, 3)]),
@@ -123,7 +123,10 @@ def test_phrases_compete_only_on_request(untrained, monkeypatch, options, expect
         return Classifiers(weights, torch.zeros(len(phrases)))
 
     monkeypatch.setattr(untrained, "encode_phrases", classifiers)
-    regions, options = Regions.of_one(BOXES, torch.eye(4)), {"threshold": 0.5} | options
+    regions, options = (
+        Regions.of_one(BOXES, torch.eye(4)),
+        {"threshold": 0.5, "nms_iou": 0.5} | options,
+    )
     [kept] = untrained.select(regions, classifiers(["cow", "horse"]), **options)
     assert list(zip(kept.phrases.tolist(), kept.regions.tolist(), strict=True)) == expected
 
