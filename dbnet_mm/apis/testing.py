@@ -91,11 +91,12 @@ def held_out_split(table: PhraseTable, trained: np.ndarray, prefer_val: bool = F
 
 
 def _choose_photos(
-    table: PhraseTable, model: StoredModel, named_split: str | None, prefer_val: bool
+    table: PhraseTable, model: StoredModel, dataset: dict, queries: Queries
 ) -> tuple[dict[str, Any], dict[str, int]]:
     """The dataset's ``split`` and ``exclude``, and a note on photos that were trained on."""
     trained = trained_mask(table, model.card)
-    split = named_split or held_out_split(table, trained, prefer_val)
+    named_split = queries.split or dataset.get("split")
+    split = named_split or held_out_split(table, trained, queries.prefer_val)
     images = table.split_images(split)
     seen = table.image_ids[images[trained[images]]].tolist()
     if not seen:
@@ -108,7 +109,7 @@ def _choose_photos(
             f"could be tested. Name other data or, to score them anyway, add --split {split}."
         )
     note = {"photos that the model was trained on, left out": len(seen)}
-    return {"split": split, "exclude": seen}, note
+    return {"split": split, "exclude": [*dataset.get("exclude", ()), *seen]}, note
 
 
 @contextmanager
@@ -205,11 +206,11 @@ def run_test(
     import_components(cfg)
     model = model if isinstance(model, StoredModel) else open_model(model)
     cfg = with_data(cfg, data or DataOptions())
+    if not cfg.get("test_dataloader"):
+        raise InputError(f"{cfg.filename} has no test_dataloader. Name a shipped config instead.")
     dataset = cfg.test_dataloader.dataset
     table = table_of(dataset)
-    photos, notes = _choose_photos(
-        table, model, queries.split or dataset.get("split"), queries.prefer_val
-    )
+    photos, notes = _choose_photos(table, model, dataset, queries)
     asked = {"level": queries.level, "shuffle_phrases": queries.shuffle_phrases}
     dataset = {**dataset, **photos} | {k: v for k, v in asked.items() if v is not None}
     _check_outputs(outputs, cfg.work_dir, table, model)

@@ -27,7 +27,6 @@ from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import remove_drafts, sole_use_of
 from dbnet_mm.utils.outputs import check_output_folder
 
-_NO_TEST = dict.fromkeys(("test_dataloader", "test_cfg", "test_evaluator"))
 _NO_VALIDATION = dict.fromkeys(("val_dataloader", "val_cfg", "val_evaluator"))
 # For a config that does not inherit ours.
 _NEEDED_HOOKS = {"step": {"type": "TrainingStepHook"}, "state": {"type": "TrainingStateHook"}}
@@ -45,7 +44,8 @@ def _split_settings(cfg: Config, has_val_source: bool) -> dict[str, Any]:
         for dataset, table in zip(datasets, tables, strict=True)
     )
     settings = {"train_dataloader.dataset.split": train_split}
-    images = val.split_images(val_split)
+    images, excluded = val.split_images(val_split), [*datasets[1].get("exclude", ())]
+    images = images[~np.isin(val.image_ids[images], excluded)]
     trained = train.image_digests[train.split_images(train_split)]
     repeated = np.isin(val.image_digests[images], trained[trained != 0])
     if has_val_source and not len(images):
@@ -54,7 +54,7 @@ def _split_settings(cfg: Config, has_val_source: bool) -> dict[str, Any]:
         return settings | _NO_VALIDATION
     return settings | {
         "val_dataloader.dataset.split": val_split,
-        "val_dataloader.dataset.exclude": val.image_ids[images[repeated]].tolist(),
+        "val_dataloader.dataset.exclude": excluded + val.image_ids[images[repeated]].tolist(),
     }
 
 
@@ -90,7 +90,7 @@ def _describe_data(runner: Runner, cfg: Config) -> None:
         message = "No annotated photo is held out from training, so nothing will be validated."
         runner.logger.log(logging.WARNING if runner.rank == 0 else logging.DEBUG, message)
     elif repeats := len(cfg.val_dataloader.dataset.exclude):
-        runner.logger.info(f"Validation photos left out, since they are trained on: {repeats:,}")
+        runner.logger.info(f"Validation photos left out, as trained on or excluded: {repeats:,}")
 
 
 def train(
@@ -114,7 +114,7 @@ def train(
     with config_faults(cfg):
         cfg = with_data(cfg, data)
         # The tables are built before the ranks meet, so that none times out waiting.
-        cfg = with_settings(cfg, _split_settings(cfg, bool(data.val_source)) | _NO_TEST)
+        cfg = with_settings(cfg, _split_settings(cfg, bool(data.val_source)))
         loaders = filter(cfg.get, ("train_dataloader", "val_dataloader"))
         settings: dict[str, Any] = {name: fit_to_machine(cfg[name]) for name in loaders}
     settings |= {"launcher": launcher, "experiment_name": experiment_name(cfg)}

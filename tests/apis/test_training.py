@@ -31,4 +31,4 @@ def test_no_photo_both_trains_and_validates(tmp_path, capsys):
     assert "nothing will be validated" in capsys.readouterr().out
     assert train(data, "--val-data", write_odvg(tmp_path / "b.jsonl", [cups] * 5, width=64)) == 0
     printed = capsys.readouterr().out
-    assert "since they are trained on: 3" in printed and "% of 2 queries" in printed
+    assert "as trained on or excluded: 3" in printed and "% of 2 queries" in printed

@@ -17,6 +17,7 @@ def test_a_second_run_keeps_the_first_model(scenes):
     assert [p.read_bytes() for p in Path("run").glob("earlier_*/model/*.safetensors")] == [first]
     assert [p.name for p in Path("run").glob("*.pth")] == ["iter_2.pth"]
     assert load_config("run/exp.py").train_cfg.max_iters == 2
+    assert run("test", "run/exp.py", "run/iter_2.pth") == 0  # the dumped config knows the data
 
 
 def test_a_run_that_fails_early_changes_nothing(scenes, monkeypatch):
