@@ -52,4 +52,4 @@ optim_wrapper = dict(
         tower=dict(prefix="region_pathway", type="AdamW", lr=1e-5, weight_decay=0.01),
     )
 )
-default_hooks = dict(checkpoint=dict(interval=200), model_folder=dict(keep_best=True))
+default_hooks = dict(checkpoint=dict(interval=200), model_folder=dict(keep_best=True, nms_iou=0.5))

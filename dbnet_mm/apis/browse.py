@@ -9,11 +9,12 @@ from mmdet.registry import DATASETS, TASK_UTILS
 from mmengine.config import Config
 from mmengine.registry import init_default_scope
 
-from dbnet_mm import plugin  # noqa: F401
 from dbnet_mm.apis.config import import_components, with_data
 from dbnet_mm.apis.data_options import DataOptions
+from dbnet_mm.apis.runners import config_faults
 from dbnet_mm.models import samples as unpack
 from dbnet_mm.models.building import build
+from dbnet_mm.models.detector import TRAIN_DEFAULTS
 from dbnet_mm.models.structures import IGNORED, NEGATIVE, POSITIVE
 from dbnet_mm.ops.boxes import Boxes
 from dbnet_mm.utils.outputs import check_output_folder
@@ -39,9 +40,10 @@ def browse(cfg: Config, data: DataOptions, folder: Path, count: int, seed: int =
     init_default_scope("mmdet")
     import_components(cfg)
     check_output_folder(folder)
-    cfg = with_data(cfg, data)
-    dataset = DATASETS.build(cfg.train_dataloader.dataset)
-    assigner, sampler = (build(cfg.model.train_cfg[k], TASK_UTILS) for k in ("assigner", "sampler"))
+    with config_faults(cfg):
+        dataset = DATASETS.build(with_data(cfg, data).train_dataloader.dataset)
+        objective = TRAIN_DEFAULTS | cfg.model.get("train_cfg", {})
+        assigner, sampler = (build(objective[name], TASK_UTILS) for name in ("assigner", "sampler"))
     sampler.set_phrase_pool(dataset.table.phrases.take, dataset.phrase_counts())
     torch.manual_seed(seed)
     annotated = np.unique(dataset.table.object_rows(dataset.images)[1])

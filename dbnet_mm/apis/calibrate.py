@@ -11,11 +11,13 @@ from dbnet_mm.apis.config import load_config, shipped_configs
 from dbnet_mm.apis.data_options import DataOptions
 from dbnet_mm.apis.testing import Queries, run_test
 from dbnet_mm.engine.work_folder import PLOT_FILE
-from dbnet_mm.evaluation.calibration import Calibration, calibrate_scores
+from dbnet_mm.evaluation.calibration import Calibration, calibrate_scores, calibration_curve
 from dbnet_mm.storage.model_folder import open_model, save_model, write_card
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.outputs import check_output_folder, require_new_folder
 from dbnet_mm.visualization.plots import save_calibration_plot
+
+_LEAST_TRUTHS = 10
 
 
 def calibrate(
@@ -38,11 +40,18 @@ def calibrate(
     if out:
         require_new_folder(out)
     check_output_folder(folder)
+    queries = Queries(split, prefer_val=True)
     with tempfile.TemporaryDirectory() as work_dir:
         settings: dict[str, Any] = {"work_dir": work_dir, "log_level": "WARNING"}
         settings["test_dataloader.dataset.max_proposals"] = 500  # as in the paper's tests
         cfg = load_config(shipped_configs() / "_base_" / "adamw.py", settings)  # it has no model
-        scores = run_test(cfg, stored, data, queries=Queries(split, prefer_val=True))
+        at_its_nms = {"model.test_cfg.nms_iou": stored.card.nms_iou}
+        scores = run_test(cfg, stored, data, options=at_its_nms, queries=queries)
+    if (truths := calibration_curve(scores).truths) < _LEAST_TRUTHS:
+        raise InputError(
+            f"A threshold needs at least {_LEAST_TRUTHS} annotated boxes, and the held-out photos "
+            f"of {data.source} have {truths}. Name more photos that the model has not trained on."
+        )
     calibration = calibrate_scores(scores, target_precision)
     card = msgspec.structs.replace(
         stored.card, threshold=calibration.threshold, calibration=asdict(calibration)

@@ -146,7 +146,7 @@ def _check_results_folder(folder: Path, table: PhraseTable) -> None:
 
 
 def _check_outputs(outputs: Outputs, work_dir: str, table: PhraseTable, model: StoredModel) -> None:
-    inputs = [*table.info.files, *model.files()]
+    inputs: list[PathLike] = [*table.info.files, *model.files()]
     for output, kind in ((outputs.json, FIGURES), (outputs.pickle, PREDICTIONS)):
         if output:
             check_output(output, kind, inputs)
@@ -225,6 +225,7 @@ def run_test(
             runner = _build_runner(cfg, detector, dataset, stage, launcher)
             loop: Any = runner.test_loop
         detector.for_inference()
+        detector.detect_nms_iou = model.card.nms_iou
         metric_of(loop).threshold = model.card.detect_threshold
         tested = loop.dataloader.dataset
         log_data(runner, table, tested.images)

@@ -58,8 +58,10 @@ def _split_settings(cfg: Config, has_val_source: bool) -> dict[str, Any]:
     }
 
 
-def _amp_settings() -> dict[str, Any]:
+def _amp_settings(precision: str | None) -> dict[str, Any]:
     """Mixed precision is bfloat16 wherever that is faster, and otherwise float16 on a GPU."""
+    if precision == "bf16":
+        return {}
     if torch.cuda.is_available() and not gains_from_bfloat16(torch.device("cuda")):
         return {"optim_wrapper.type": "AmpOptimWrapper", "optim_wrapper.loss_scale": "dynamic"}
     return {"model.precision": "auto"}
@@ -120,7 +122,7 @@ def train(
     settings |= {"launcher": launcher, "experiment_name": experiment_name(cfg)}
     settings["default_hooks"] = _NEEDED_HOOKS | cfg.get("default_hooks", {})
     if amp:
-        settings |= _amp_settings()
+        settings |= _amp_settings(cfg.model.get("precision"))
     if auto_scale_lr:
         settings["auto_scale_lr.enable"] = True
 

@@ -1,5 +1,6 @@
 """One split of a table, as training or test samples."""
 
+import copy
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from dbnet_mm.data.proposals import ProposalStore
 from dbnet_mm.data.region_store import RegionStore
 from dbnet_mm.data.tables.cache import open_table
 from dbnet_mm.data.tables.queries import query_sets
-from dbnet_mm.data.transforms import build_pipeline, run_pipeline
+from dbnet_mm.data.transforms import PackPhraseInputs, build_pipeline, run_pipeline
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.images import ImageError, read_image
 
@@ -95,17 +96,35 @@ class VisualGenomePhraseDataset(Dataset):
             self.proposals.require(ids, paths)
         self.metainfo.update(digest=table.info.digest, split=self.split)
         if self.test_mode:
-            self.queries = query_sets(table, self.images, self.level, self.seed)
-            if not self.queries.levels.any():
-                raise InputError(f"{table.info.source}: the {self.split} split has no regions.")
-            self.metainfo.update(level=self.level, official_queries=self.queries.official)
-            if table.info.has_classes:
-                names = zip(table.phrase_ids.tolist(), table.phrases, strict=True)
-                self.metainfo.update(class_names=dict(names))
-            if self.shuffle_phrases:
-                self._asked = np.unique(self.queries.phrases.values)
-                self._shuffled = np.random.default_rng(self.seed).permutation(self._asked)
+            self._make_queries()
         self._ready = True
+
+    def _make_queries(self) -> None:
+        table = self.table
+        self.queries = query_sets(table, self.images, self.level, self.seed)
+        if not self.queries.levels.any():
+            raise InputError(f"{table.info.source}: the {self.split} split has no regions.")
+        self.metainfo.update(level=self.level, official_queries=self.queries.official)
+        if table.info.has_classes:
+            names = zip(table.phrase_ids.tolist(), table.phrases, strict=True)
+            self.metainfo.update(class_names=dict(names))
+        if self.shuffle_phrases:
+            self._asked = np.unique(self.queries.phrases.values)
+            self._shuffled = np.random.default_rng(self.seed).permutation(self._asked)
+
+    def as_test_set(self, most: int) -> "VisualGenomePhraseDataset":
+        """Up to ``most`` of these training images as test samples, without augmentation."""
+        # Annotated images come first, so that a set of mostly empty ones still has truths.
+        drawn = np.random.default_rng(self.seed).permutation(len(self))
+        is_empty = ~np.isin(drawn, self.table.object_rows(self.images)[1])
+        chosen = np.sort(drawn[np.argsort(is_empty, kind="stable")][:most])
+        other = copy.copy(self)
+        other.images, other.metainfo = self.images[chosen], dict(self.metainfo)
+        other.test_mode, other.pipeline = True, [PackPhraseInputs()]
+        store = self.stored_regions  # the annotated boxes among them would give the answers away
+        other.stored_regions = store.take(chosen) if store and not store.has_annotated else None
+        other._make_queries()
+        return other
 
     def __len__(self) -> int:
         self.full_init()
@@ -158,7 +177,7 @@ class VisualGenomePhraseDataset(Dataset):
             "img_id": int(self.table.image_ids[image]),
             "img_path": self.table.image_paths[image],
         }
-        pixels = np.zeros((_BLANK_SIDE, _BLANK_SIDE, 3), np.uint8)
+        pixels: np.ndarray = np.zeros((_BLANK_SIDE, _BLANK_SIDE, 3), np.uint8)
         if (store := self.stored_regions) is not None:
             shape, boxes, features = store.get(index)
             if index in store.errors:

@@ -33,9 +33,9 @@ def store_regions(
     detector: DBNetDetector, dataset: VisualGenomePhraseDataset, folder: str
 ) -> RegionStore:
     pathway = detector.region_pathway
-    store = RegionStore(pathway.out_channels, folder)
     # An annotated box takes a stored region's feature. A pathway that pools can store its own.
     adds_annotated = not dataset.test_mode and isinstance(pathway, ConvRegionPathway)
+    store = RegionStore(pathway.out_channels, folder, adds_annotated)
     indices = range(len(dataset))
     images = progress(prefetch(dataset.load_image, indices), "Encoding photos", len(indices))
     for index, image in zip(indices, images, strict=True):

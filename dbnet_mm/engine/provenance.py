@@ -10,7 +10,7 @@ import numpy as np
 from mmengine.runner import Runner
 
 from dbnet_mm.data.tables.table import PhraseTable
-from dbnet_mm.storage.model_folder import ModelCard
+from dbnet_mm.storage.model_folder import ModelCard, open_model
 from dbnet_mm.utils.errors import InputError
 
 _STARTING_CARD = "dbnet_mm/starting_card"
@@ -46,6 +46,22 @@ def remember_start(runner: Runner, card: ModelCard) -> None:
 def starting_card(runner: Runner) -> ModelCard | None:
     """The card of the weights that the run loaded, if they had one."""
     return runner.message_hub.get_info(_STARTING_CARD)
+
+
+def starting_threshold(runner: Runner) -> ModelCard | None:
+    """The card that holds the threshold of the run's model before its first step, if any does."""
+    card, pathway = starting_card(runner), runner.cfg.model.region_pathway
+    # Untrained, a residual head on published towers is the published model.
+    if (
+        card is None
+        and runner.cfg.model.head.get("residual")
+        and pathway.type == "OwlViTRegionPathway"
+    ):
+        published = open_model(pathway.pretrained).card
+        parts = "region_pathway", "text_encoder"
+        if all(published.model.get(part) == runner.cfg.model[part] for part in parts):
+            card = published
+    return card if card and card.threshold is not None else None
 
 
 def card_of(runner: Runner, trained: bool = True) -> ModelCard:

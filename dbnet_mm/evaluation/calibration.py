@@ -4,16 +4,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dbnet_mm.evaluation.scoring import Curve, Scores
+from dbnet_mm.evaluation.scoring import HIGHEST_THRESHOLD, Curve, Scores
 from dbnet_mm.utils.errors import InputError
 
 IOU = 0.5
-_MIN_TRUE_BOXES = 10  # fewer say nothing about precision, unless the data has few truths
+# A threshold admits a quarter of the truths, within these bounds. Fewer boxes are an accident.
+_LEAST_TRUE_BOXES = 3, 10
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """A threshold, and what it gave on the validation data."""
+    """A threshold, and what it gave on the photos that chose it."""
 
     threshold: float
     goal: str
@@ -26,52 +27,80 @@ class Calibration:
     absent_queries: int
 
     def __str__(self) -> str:
-        return (
+        text = (
             f"Threshold {self.threshold:.4g} ({self.goal}): precision {self.precision:.1%}, recall "
             f"{self.recall:.1%} at IoU {IOU}. That is {self.true_boxes:,} true and "
             f"{self.false_boxes:,} false boxes for {self.truths:,} truths, over {self.queries:,} "
             f"queries, of which {self.absent_queries:,} ask for something absent."
         )
+        if not self.absent_queries:
+            text += " Add photos without these things to measure false alarms on such photos too."
+        return text
 
 
 def calibration_curve(scores: Scores) -> Curve:
-    return scores.curves[scores.levels[-1], IOU]
+    """Of every class on every photo where the data has classes, else of the highest level."""
+    if not scores.coco:
+        return scores.curves[scores.levels[-1], IOU]
+    classes = scores.coco.classes.values()
+    values = np.concatenate([result.scores for result in classes])
+    is_true = np.concatenate([result.is_true for result in classes])
+    true_scores = np.sort(values[is_true])[::-1]
+    detected = len(values) - np.searchsorted(np.sort(values), true_scores)
+    truths, saturated = sum(r.truths for r in classes), int((values >= HIGHEST_THRESHOLD).sum())
+    return Curve(true_scores, detected, truths, saturated)
 
 
-def _point_for(curve: Curve, precision: float) -> int:
-    needed = min(_MIN_TRUE_BOXES, max(curve.truths // 4, 1), len(curve.scores))
-    supported = curve.precision[needed - 1 :]
-    if supported.max() < precision:
+def _query_counts(scores: Scores) -> tuple[int, int]:
+    """How many queries lie behind the curve, and how many of them ask for something absent."""
+    if scores.coco:
+        return scores.coco.queries, scores.coco.absent_queries
+    figures = scores.detection[f"level_{scores.levels[-1]}"]
+    return figures["num_queries"], figures["num_absent_queries"]
+
+
+def _candidates(curve: Curve) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The usable thresholds, falling, with the true boxes and all boxes that each admits."""
+    # Scores next to 1 differ by rounding alone, so one threshold stands for them all.
+    thresholds = np.minimum(curve.scores.astype(float), HIGHEST_THRESHOLD)
+    detected = np.where(curve.scores >= HIGHEST_THRESHOLD, curve.saturated, curve.detected)
+    true_boxes = np.arange(1, len(thresholds) + 1)
+    is_last_of_equals = thresholds != np.append(thresholds[1:], -1)
+    least = int(np.clip(curve.truths // 4, *_LEAST_TRUE_BOXES))
+    usable = is_last_of_equals & (true_boxes >= least) & (thresholds > 0)
+    if not usable.any():
         raise InputError(
-            f"A precision of {precision:.0%} cannot be reached on this data: the highest, with at "
-            f"least {needed} true boxes, is {supported.max():.1%}. Ask for less, or fine-tune."
+            f"A threshold needs at least {least} true boxes, and the model found "
+            f"{np.count_nonzero(thresholds):,} of the {curve.truths:,} that are annotated."
         )
-    return needed - 1 + int(np.flatnonzero(supported >= precision)[-1])
+    return thresholds[usable], true_boxes[usable], detected[usable]
 
 
-def calibrate_scores(scores: Scores, precision: float | None = None) -> Calibration:
-    """The lowest threshold that gives ``precision`` or, without one, the best F1."""
-    curve, figures = calibration_curve(scores), scores.detection[f"level_{scores.levels[-1]}"]
-    if not figures["num_absent_queries"]:
-        raise InputError(
-            "No query asks for something absent, so no threshold can be measured. Use level 2, "
-            "and validation images that do not all show the same things."
-        )
-    if not len(curve.scores):
-        raise InputError("The model found nothing correctly, so no threshold can be measured.")
-    if precision is None:
-        point = int(np.argmax(curve.precision * curve.recall / (curve.precision + curve.recall)))
+def calibrate_scores(scores: Scores, target_precision: float | None = None) -> Calibration:
+    """The lowest threshold that gives ``target_precision`` or, without one, the best F1."""
+    curve = calibration_curve(scores)
+    thresholds, true_boxes, detected = _candidates(curve)
+    precision = true_boxes / detected
+    if target_precision is None:
+        point = int(np.argmax(true_boxes / (detected + curve.truths)))  # half of F1
+    elif precision.max() >= target_precision:
+        point = int(np.flatnonzero(precision >= target_precision)[-1])
     else:
-        point = _point_for(curve, precision)
+        raise InputError(
+            f"A precision of {target_precision:.0%} cannot be reached on this data: the highest, "
+            f"with at least {true_boxes[0]} true boxes, is {precision.max():.1%}. Ask for less, "
+            "or fine-tune."
+        )
+    queries, absent_queries = _query_counts(scores)
     return Calibration(
         # The metric's scores are rounded to six decimals; this admits all that round to that one.
-        threshold=max(round(float(curve.scores[point]) - 5e-7, 7), 0.0),
-        goal="best F1" if precision is None else f"precision {precision:.0%}",
-        precision=float(curve.precision[point]),
-        recall=float(curve.recall[point]),
-        true_boxes=point + 1,
-        false_boxes=int(curve.detected[point]) - point - 1,
+        threshold=max(round(float(thresholds[point]) - 5e-7, 7), 0.0),
+        goal="best F1" if target_precision is None else f"precision {target_precision:.0%}",
+        precision=float(precision[point]),
+        recall=float(true_boxes[point] / curve.truths),
+        true_boxes=int(true_boxes[point]),
+        false_boxes=int(detected[point] - true_boxes[point]),
         truths=curve.truths,
-        queries=figures["num_queries"],
-        absent_queries=figures["num_absent_queries"],
+        queries=queries,
+        absent_queries=absent_queries,
     )

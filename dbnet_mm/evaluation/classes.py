@@ -89,6 +89,8 @@ class ClassResult(NamedTuple):
 class ClassScores:
     photos: int
     classes: dict[str, ClassResult]  # by name
+    queries: int  # pairs of a photo and a class that were asked
+    absent_queries: int
 
     def as_json(self, threshold: float | None) -> dict[str, Any]:
         """As in COCO, the means leave out classes without truths."""
@@ -163,4 +165,4 @@ def score_classes(photos: Sequence[PhotoObjects], names: dict[int, str]) -> Clas
         )
         for id, name in names.items()
     }
-    return ClassScores(len(photos), classes)
+    return ClassScores(len(photos), classes, len(asked), int((joined("positives") == 0).sum()))

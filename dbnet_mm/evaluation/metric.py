@@ -153,13 +153,13 @@ class PhraseMetric(BaseMetric):
             scores.coco = score_classes([objects[order] for order in sorted(objects)], names)
             scores.threshold = self.threshold
         self.scores = scores
-        print_log("\n" + format_scores(scores), "current")
         return headline(scores)
 
     def evaluate(self, size: int) -> dict[str, float]:
         if writer := self._result_writer():
             writer.finish()
         figures = self.compute_metrics(self.results)
+        print_log("\n" + format_scores(self.scores), "current")
         self.results.clear()
         self._objects, self._unreadable, self._writer = [], set(), None
         return {f"{self.prefix}/{name}": value for name, value in figures.items()}

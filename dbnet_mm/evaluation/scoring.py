@@ -14,6 +14,7 @@ from dbnet_mm.evaluation.ranking import Hits, PhraseOrder, count_above, hits_of
 LOCALIZATION_IOUS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7)
 # The official evaluator's third threshold is a hair above 0.3.
 _LOCALIZATION_THRESHOLDS = np.array([0.1, 0.2, 0.1 + 0.2, 0.4, 0.5, 0.6, 0.7])
+HIGHEST_THRESHOLD = 0.9999  # that calibration may choose
 
 Gather = Callable[[Any], list]  # every process's value, in every process
 
@@ -28,6 +29,7 @@ class Curve(NamedTuple):
     scores: np.ndarray  # falling
     detected: np.ndarray  # boxes down to and including this one
     truths: int
+    saturated: int = 0  # boxes, true or false, that score HIGHEST_THRESHOLD or more
 
     @property
     def precision(self) -> np.ndarray:
@@ -78,6 +80,8 @@ class Scores:
         overall, in_phrase = above
         phrases = phrase_order(hits.phrase_ids)
 
+        saturated = sum(gather(sum(_count_saturated(image, level) for image in images)))
+
         mean_ap, global_ap = [], []
         for true, threshold in zip(hits.flags.T, DETECTION_IOUS, strict=True):
             per_phrase = average_precisions(phrases[true], in_phrase[true], positives)
@@ -86,7 +90,7 @@ class Scores:
             global_ap.append(float(average_precisions(one_group, overall[true], total)[0]))
             order = np.argsort(overall[true])
             curve = Curve(hits.scores[true][order], overall[true][order] + 1, int(total[0]))
-            self.curves[level, threshold] = curve
+            self.curves[level, threshold] = curve._replace(saturated=saturated)
         self.detection[f"level_{level}"] = {
             "mAP": mean_ap,
             "gAP": global_ap,
@@ -94,6 +98,12 @@ class Scores:
             "num_absent_queries": absent,
         }
         self.note(f"level {level}: phrases with no truth, left out of mAP", (positives == 0).sum())
+
+
+def _count_saturated(image: Matches, level: int) -> int:
+    boxes = np.flatnonzero(image.scores >= HIGHEST_THRESHOLD)
+    queries = np.searchsorted(image.lengths.cumsum(), boxes, side="right")
+    return int(in_level(image.levels[queries], level).sum())
 
 
 def localization_figures(top_ious: np.ndarray) -> dict[str, Any]:

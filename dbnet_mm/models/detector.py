@@ -95,6 +95,7 @@ class DBNetDetector(BaseModel):
         self.assigner = build(train_cfg["assigner"], TASK_UTILS)
         self.sampler = build(train_cfg["sampler"], TASK_UTILS)
         self.test_cfg = _with_defaults("test_cfg", test_cfg, TEST_DEFAULTS)
+        self.detect_nms_iou = DETECT_NMS_IOU  # a stored model's card has its own
 
         self.frozen = tuple(frozen)
         for name in self.frozen:
@@ -250,7 +251,7 @@ class DBNetDetector(BaseModel):
         cfg, count = self.test_cfg, max(len(own[0]) for own in phrases)
         cuts = {"pred_instances": (cfg["nms_iou"], cfg["score_thr"], cfg["max_per_phrase"])}
         if unpack.ask_for_classes(samples):
-            cuts["pred_objects"] = DETECT_NMS_IOU, 0.0, None
+            cuts["pred_objects"] = self.detect_nms_iou, 0.0, None
         for field, cut in cuts.items():
             selections = select_boxes(
                 regions.boxes, lambda rows: self._score_each(regions, phrases, rows), count, *cut

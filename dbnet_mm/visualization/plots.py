@@ -56,5 +56,5 @@ def save_calibration_plot(scores: Scores, calibration: Calibration, path: Path) 
     axes.plot(curve.scores, curve.recall, label="recall")
     label = f"{calibration.threshold:.3g} ({calibration.goal})"
     axes.axvline(calibration.threshold, color="black", linestyle="--", label=label)
-    _finish(axes, f"Validation data, IoU {IOU}", "Threshold", "")
+    _finish(axes, f"The photos that chose it, IoU {IOU}", "Threshold", "")
     _save(figure, path)

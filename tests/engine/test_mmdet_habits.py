@@ -147,7 +147,8 @@ def test_amp_is_bfloat16_where_that_is_faster_and_float16_on_older_gpus(scenes, 
     assert card()["model"]["precision"] == "auto"
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(training, "gains_from_bfloat16", lambda device: False)
-    assert training._amp_settings()["optim_wrapper.type"] == "AmpOptimWrapper"
+    assert training._amp_settings("bf16") == {}
+    assert training._amp_settings("auto")["optim_wrapper.type"] == "AmpOptimWrapper"
 
 
 def test_a_loss_scaler_drives_every_part_of_the_optimizer():

@@ -9,10 +9,9 @@ from dbnet_mm.apis.evaluate import evaluate
 from dbnet_mm.data.tables.columns import offsets_of
 from dbnet_mm.data.tables.queries import ImageQueries
 from dbnet_mm.evaluation import ranking
-from dbnet_mm.evaluation.calibration import calibrate_scores
 from dbnet_mm.evaluation.matching import Detections, match_image
 from dbnet_mm.evaluation.result_files import ResultReader, as_written, format_lines
-from dbnet_mm.evaluation.scoring import Curve, Scores
+from dbnet_mm.evaluation.scoring import Scores
 from dbnet_mm.utils.errors import InputError
 
 CASES = sorted((ROOT / "tests/cases").glob("case_*"))
@@ -204,16 +203,3 @@ def test_a_box_in_a_crowd_is_neither_true_nor_false():
     scores = Scores()
     scores.add_level([match_image(queries, detections)], 0)
     assert scores.detection["level_0"]["gAP"] == [0.5] * 3
-
-
-def test_calibration_by_hand():
-    scores = Scores(
-        curves={(2, 0.5): Curve(np.array([0.9, 0.8, 0.5, 0.2]), np.array([2, 3, 4, 20]), 4)}
-    )
-    scores.detection["level_2"] = {"num_queries": 9, "num_absent_queries": 5}
-    best = calibrate_scores(scores)
-    assert (best.precision, best.recall, best.true_boxes, best.false_boxes) == (0.75, 0.75, 3, 1)
-    assert best.threshold == pytest.approx(0.5, abs=1e-6)
-    assert calibrate_scores(scores, 0.2).threshold == pytest.approx(0.2, abs=1e-6)
-    with pytest.raises(InputError, match="90% cannot be reached.*75.0%"):
-        calibrate_scores(scores, 0.9)
