@@ -83,9 +83,9 @@ def config(args: Namespace) -> "Config":
     return load_config(args.config, options(args) | ({"work_dir": work_dir} if work_dir else {}))
 
 
-def add_model(parser: ArgumentParser, default: str = "google/owlvit-base-patch32") -> None:
+def add_model(parser: ArgumentParser, default: str = "OWL-ViT with SigLIP 2") -> None:
     parser.add_argument(
-        "--model", help=f"a model folder, a checkpoint or an OWL-ViT; default: {default}"
+        "--model", help=f"a model folder, a checkpoint, an OWL-ViT or OWLv2; default: {default}"
     )
     parser.add_argument(
         "--import",

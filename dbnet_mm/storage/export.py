@@ -11,7 +11,14 @@ from onnxscript import ir, opset18
 from torch import Tensor, nn
 from torch.export import Dim
 
-from dbnet_mm.models import CharCNN, ConvRegionPathway, DBNetDetector, TextEncoder
+from dbnet_mm.models import (
+    CharCNN,
+    ComposedTextEncoder,
+    ConvRegionPathway,
+    DBNetDetector,
+    PaddedSquarePreprocessor,
+    TextEncoder,
+)
 from dbnet_mm.models.regions.roi_extractors import exportable
 from dbnet_mm.models.structures import ImageBatch
 from dbnet_mm.ops.boxes import Boxes
@@ -56,7 +63,10 @@ class _RegionEncoder(nn.Module):
             given = Boxes(boxes[None], torch.ones_like(boxes[None, :, 0]).bool())
         pixels = stand_in.flatten(4, 5).flatten(2, 3)
         regions = self.detector.encode_batch(batch._replace(pixels=pixels), given)
-        return regions.boxes[0].clone(), regions.features[0], self.pixel_blocks(batch)
+        found, features = regions.boxes[0].clone(), regions.features[0]
+        if isinstance(self.detector.preprocessing, PaddedSquarePreprocessor):  # some lie in padding
+            found, features = found[regions.valid[0]], features[regions.valid[0]]
+        return found, features, self.pixel_blocks(batch)
 
 
 def _connect_pixels(graph: Any) -> None:
@@ -143,14 +153,29 @@ def _write_phrases(detector: DBNetDetector, path: Path) -> None:
     _trace(_PhraseEncoder(detector), {"tokens": (tokens, axes)}, ["weights", "biases"]).save(path)
 
 
-def _write_tokenizer(encoder: TextEncoder, folder: Path) -> str:
+def _write_tower_tokenizers(encoder: ComposedTextEncoder, folder: Path) -> list[dict[str, Any]]:
+    towers = []
+    for number, tower in enumerate(encoder.tower_inputs()):
+        file = f"tokenizer{number}.json"
+        (folder / file).write_text(tower.tokenizer.to_str(), encoding="utf-8")
+        may_cut = encoder.may_cut(number)
+        towers.append(
+            {"file": file, "wordings": tower.wordings, "length": tower.length, "may_cut": may_cut}
+        )
+    return towers
+
+
+def _write_tokenizer(encoder: TextEncoder, folder: Path) -> dict[str, Any]:
     """Returns how a user turns phrases into tokens, as ``export.json`` says it."""
+    if isinstance(encoder, ComposedTextEncoder):
+        towers = _write_tower_tokenizers(encoder, folder)
+        return {"tokens": "towers", "towers": towers, "places": encoder.places}
     if isinstance(encoder, CharCNN):
-        return "characters"
+        return {"tokens": "characters"}
     if tokenizer := encoder.files().get(TOKENIZER_FILE):
         (folder / TOKENIZER_FILE).write_bytes(tokenizer)
-        return TOKENIZER_FILE
-    return "custom"
+        return {"tokens": TOKENIZER_FILE}
+    return {"tokens": "custom"}
 
 
 @torch.no_grad()
@@ -173,7 +198,7 @@ def export(stored: StoredModel, folder: Path) -> None:
             )
         settings = {
             "format_version": FORMAT_VERSION,
-            "tokens": _write_tokenizer(detector.text_encoder, draft),
+            **_write_tokenizer(detector.text_encoder, draft),
             "length": getattr(detector.text_encoder, "length", None),
             "needs_boxes": detector.region_pathway.needs_boxes,
             "nms_iou": stored.card.nms_iou,

@@ -49,7 +49,8 @@ def _region_fault(detector: DBNetDetector, graph: _Graph, height: int, width: in
         given = [fractions * torch.tensor([width, height, width, height])]
     expected = detector.encode_regions([image.permute(2, 0, 1)], given or None)
     boxes, features = graph(image, *given)
-    same = _close_rows(expected.boxes[0], boxes) & _close_rows(expected.features[0], features)
+    own_boxes, own_features = expected.boxes[expected.valid], expected.features[expected.valid]
+    same = _close_rows(own_boxes, boxes) & _close_rows(own_features, features)
     share = min(same.any(1).float().mean(), same.any(0).float().mean())
     if share >= _LEAST_SHARE:
         return None

@@ -21,7 +21,7 @@ from dbnet_mm.models import DBNetDetector
 from dbnet_mm.models.building import build, parameters_on_meta
 from dbnet_mm.models.phrases.store import PhraseStore
 from dbnet_mm.models.postprocessing import DETECT_NMS_IOU
-from dbnet_mm.models.pretrained import OWLVIT_B32, PretrainedTower, towers_closed, weights_under
+from dbnet_mm.models.pretrained import PretrainedTower, towers_closed, weights_under
 from dbnet_mm.storage.migrations import CARD_VERSION, migrate_card
 from dbnet_mm.storage.published import (
     DEFAULT_CARD,
@@ -177,7 +177,7 @@ def open_model(name: PathLike | None = None) -> StoredModel:
     ``name`` is a model folder, a work folder, a checkpoint, the JSON file of a composition of
     towers, or an OWL-ViT or OWLv2 by name or folder.
     """
-    name = str(name or OWLVIT_B32)
+    name = str(name or DEFAULT_MODEL)
     if name == DEFAULT_MODEL:
         return _open_composition(name, DEFAULT_CARD)
     path = Path(name).expanduser()

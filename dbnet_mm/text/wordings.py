@@ -95,11 +95,13 @@ def exported_tokenizer(folder: str | os.PathLike[str]) -> Callable[[Sequence[str
         TowerInput(Tokenizer.from_file(str(Path(folder, t["file"]))), t["wordings"], t["length"])
         for t in settings["towers"]
     ]
+    read_whole = [
+        t for t, own in zip(towers, settings["towers"], strict=True) if not own["may_cut"]
+    ]
 
     def tokenize(phrases: Sequence[str]) -> np.ndarray:
-        longest = max(towers, key=lambda tower: tower.length)
         for thing in things_and_places(phrases, settings["places"])[0]:
-            if len(longest.tokenizer.encode(thing)) > longest.length:
+            if any(len(tower.tokenizer.encode(thing)) > tower.length for tower in read_whole):
                 raise ValueError(f"{thing!r} is longer than the model reads.")
         return encode_for_towers(phrases, towers, settings["places"])
 

@@ -7,22 +7,29 @@ import pytest
 from helpers import ROOT, assert_same_detections, run
 
 from dbnet_mm import PhraseInferencer
-from dbnet_mm.models.pretrained import OWLVIT_B32
+from dbnet_mm.storage.published import DEFAULT_MODEL
 
 pytest.importorskip("onnxruntime")
 
 
 @pytest.mark.parametrize(
-    "kind", ["model", "tiny_owlvit", pytest.param("", marks=pytest.mark.pretrained)]
+    "kind",
+    [
+        "model",
+        "tiny_owlvit",
+        "tiny_owlv2",
+        "tiny_towers",
+        pytest.param("", marks=pytest.mark.pretrained),
+    ],
 )
 def test_the_manuals_example_agrees_with_pytorch(kind, request, two_shapes):
-    name = request.getfixturevalue(kind) if kind else OWLVIT_B32
+    name = request.getfixturevalue(kind) if kind else DEFAULT_MODEL
     assert run("export", "--model", name, "--out", "exported") == 0
     example = re.search(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.S)[1]
     example += "import sys; assert 'torch' not in sys.modules"
     finder = PhraseInferencer(name, precision="fp32")
     for size, phrases in (
-        ((190, 140), ["a red square"]),
+        ((190, 140), ["The red square, on the left."]),
         ((900, 1100), [f"a blue circle {n}" for n in range(50)]),
     ):
         two_shapes.resize(size).save("photo.jpg")

@@ -101,11 +101,16 @@ class ComposedTextEncoder(TextEncoder):
             for tower, reading in zip(self.towers, self.readings, strict=True)
         ]
 
+    def may_cut(self, number: int) -> bool:
+        """Whether that tower need not read a phrase whole, since the bridge speaks for it."""
+        return number == 0 and self.bridge is not None
+
     def unreadable(self, phrases: Sequence[str]) -> dict[str, str]:
         things = things_and_places(phrases, self.places)[0]
         reasons: dict[str, str] = {}
-        for tower in self.towers[1:] if self.bridge else self.towers:
-            reasons |= tower.unreadable(things)
+        for number, tower in enumerate(self.towers):
+            if not self.may_cut(number):
+                reasons |= tower.unreadable(things)
         return {
             p: reasons[thing] for p, thing in zip(phrases, things, strict=True) if thing in reasons
         }
