@@ -142,8 +142,12 @@ class PhraseInferencer:
         if len(plan) == 1 or (boxes is not None and not len(boxes)):
             return self._encode_crops([pixels], None if boxes is None else [boxes])
         if boxes is None:
-            return tiling.encode_tiles(self._encode_crops, pixels, plan, self.batch_size)
-        return tiling.encode_boxes_in_tiles(self._encode_crops, pixels, plan, boxes)
+            regions = tiling.encode_tiles(self._encode_crops, pixels, plan, self.batch_size)
+        else:
+            regions = tiling.encode_boxes_in_tiles(self._encode_crops, pixels, plan, boxes)
+        # "On the left" means of the photo, not of a tile.
+        shares = regions.boxes / regions.boxes.new_tensor(pixels.shape[1::-1] * 2)
+        return regions._replace(features=self.model.relocate(regions.features, shares))
 
     @torch.no_grad()
     def encode_photos(

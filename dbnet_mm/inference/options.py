@@ -8,6 +8,8 @@ from dbnet_mm.inference.inputs import checked_phrases
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.limits import MAX_TILES
 
+Globs = str | os.PathLike | Sequence[str]
+
 
 @dataclass(frozen=True)
 class Options:
@@ -41,6 +43,6 @@ class Options:
         return 0.0 if self.top_k else models_own
 
 
-def patterns(exclude: str | os.PathLike | Sequence[str] | None) -> list[str]:
+def patterns(exclude: Globs | None) -> list[str]:
     listed = [exclude] if isinstance(exclude, str | os.PathLike) else exclude or ()
     return [os.fspath(pattern) for pattern in listed if pattern]

@@ -9,7 +9,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
@@ -26,7 +26,7 @@ from dbnet_mm.inference.examples import Example, classifier_from_examples, find_
 from dbnet_mm.inference.folders import FURTHER_PAGES, images_in
 from dbnet_mm.inference.inferencer import PhraseInferencer
 from dbnet_mm.inference.inputs import ImageLike
-from dbnet_mm.inference.options import Options, patterns
+from dbnet_mm.inference.options import Globs, Options, patterns
 from dbnet_mm.models.structures import Classifiers, Regions
 from dbnet_mm.search.planning import FileState, Plan, digest_of, plan_update, stamp_of
 from dbnet_mm.utils.errors import InputError, require_extra
@@ -73,6 +73,13 @@ class _Encoded(NamedTuple):
     features: np.ndarray  # (R, D)
 
 
+def _globs_in_force(earlier: list[str], given: Globs | None) -> list[str]:
+    """New globs are added, so that nothing excluded comes back unasked. An empty one clears."""
+    if given is None:
+        return earlier
+    return list(dict.fromkeys([*earlier, *patterns(given)])) if patterns(given) else []
+
+
 def _array(tensor: Tensor) -> np.ndarray:
     return tensor.float().cpu().numpy()
 
@@ -109,14 +116,13 @@ class PhraseIndex:
 
         if not model.model.head.is_linear:
             raise InputError(f"{stored.name} cannot be indexed: its score is not a dot product.")
-        self._encoding = Encoding("float16", model.model.region_pathway.out_channels)
-        is_wide = _MOST_REGIONS * self._encoding.row_bytes > _BYTES_PER_PHOTO
-        if known.get("encoding") == "int8" or (is_wide and not known):
-            self._encoding = replace(self._encoding, name="int8")
-        fitting = np.clip(
-            _BYTES_PER_PHOTO // self._encoding.row_bytes, _FEWEST_REGIONS, _MOST_REGIONS
-        )
-        self.regions = regions or known.get("regions", int(fitting))
+        channels = model.model.region_pathway.out_channels
+        fits = _MOST_REGIONS * Encoding("float16", channels).row_bytes <= _BYTES_PER_PHOTO
+        default = "float16" if fits or known else "int8"  # format 1 does not name its encoding
+        self._encoding = Encoding(known.get("encoding", default), channels)
+        fitting = _BYTES_PER_PHOTO // self._encoding.row_bytes
+        fitting = min(max(fitting, _FEWEST_REGIONS), _MOST_REGIONS)
+        self.regions = regions or known.get("regions", fitting)
         name = os.path.expanduser(stored.name)
         self._settings = {
             "model": os.path.abspath(name) if os.path.exists(name) else stored.name,
@@ -140,10 +146,11 @@ class PhraseIndex:
             )
         return known
 
-    def _prepare(self, root: Path, prune: bool, exclude: list[str] | None) -> tuple[Plan, Update]:
+    def _prepare(self, root: Path, prune: bool, exclude: Globs | None) -> tuple[Plan, Update]:
         """Applies the moves and removals, which leaves the encoding to do."""
-        exclusions = self._checked_settings().get("exclude", {})
-        update = Update(exclude=exclusions.get(str(root), []) if exclude is None else exclude)
+        update = Update(
+            exclude=_globs_in_force(self._checked_settings().get("exclude", []), exclude)
+        )
         found = images_in(root, update.exclude, update.skipped) if root.is_dir() else []
         if not found and not prune:
             state = "has no images" if root.is_dir() else "is not a folder"
@@ -151,8 +158,7 @@ class PhraseIndex:
                 f"{root} {state}, so the index is unchanged. If its photos are gone for good, "
                 "add --prune."
             )
-        exclusions = exclusions | {str(root): update.exclude}
-        self._store.save_settings(self._settings | {"exclude": exclusions})
+        self._store.save_settings(self._settings | {"exclude": update.exclude})
         present = {str(path): stamp_of(path) for path in found}
         plan = plan_update(self._store.states(), present, root, prune)
         self._store.rearrange(plan.moved, plan.removed)
@@ -213,23 +219,21 @@ class PhraseIndex:
             update.unreadable += sorted(sum(all_gather_object(errors), []))
             update.skipped += Counter({FURTHER_PAGES: sum(all_gather_object(pages))})
 
-    def update(
-        self, photos: PathLike, prune: bool = False, exclude: str | Sequence[str] | None = None
-    ) -> Update:
+    def update(self, photos: PathLike, prune: bool = False, exclude: Globs | None = None) -> Update:
         """Bring the index up to date with a folder, recursively. Other folders' photos stay.
 
         Photos in a folder that is now empty or a dangling link are kept, since it may only be
-        unmounted; ``prune`` removes them. The globs in ``exclude`` hold for this folder until
-        others are given. In a process group the ranks share the work.
+        unmounted; ``prune`` removes them. The index remembers the globs in ``exclude``, until
+        an empty list clears them. In a process group the ranks share the work.
         """
         is_first = get_dist_info()[0] == 0
-        root, globs = Path(photos).expanduser().resolve(), patterns(exclude)
+        root = Path(photos).expanduser().resolve()
         if self.folder.is_dir() and not self._store.exists() and any(self.folder.glob("[!.]*")):
             raise InputError(f"{self.folder} is neither empty nor an index. Name a new folder.")
         with self._updating, sole_use_of(self.folder, is_first):
             shared: list = [None]
             if is_first:
-                shared[0] = self._prepare(root, prune, None if exclude is None else globs)
+                shared[0] = self._prepare(root, prune, exclude)
             broadcast_object_list(shared)
             plan, update = shared[0]
             self._carry_out(plan, update)

@@ -3,6 +3,7 @@ import pytest
 import torch
 from helpers import noise
 
+from dbnet_mm import PhraseInferencer
 from dbnet_mm.inference.tiling import encode_boxes_in_tiles, encode_tiles, plan_windows
 from dbnet_mm.models.postprocessing import select_boxes
 from dbnet_mm.models.structures import Regions
@@ -72,3 +73,16 @@ def test_a_tiled_photo_does_not_depend_on_its_batch(untrained, monkeypatch):
     for row, own in enumerate(alone):
         for ours, theirs in zip(together[:2], own[:2], strict=True):
             torch.testing.assert_close(ours[row, together.valid[row]], theirs[0], atol=1e-3, rtol=0)
+
+
+def test_a_place_is_that_in_the_whole_photo(tiny_towers):
+    finder, box = PhraseInferencer(tiny_towers), [[260, 20, 280, 40]]  # its centre is at 0.9
+    for boxes in (box, None):
+        regions = finder.encode_regions(noise(300, 60), boxes)
+        shares = regions.boxes / torch.tensor([300, 60] * 2)
+        torch.testing.assert_close(
+            regions.features, finder.model.relocate(regions.features, shares)
+        )
+    tiled, whole = (finder.encode_regions(noise(300, 60), box, n).features for n in (None, 1))
+    torch.testing.assert_close(tiled[..., -5:], whole[..., -5:])
+    assert tiled[0, 0, -5] < tiled[0, 0, -4] == 0  # far from the left, and on the right

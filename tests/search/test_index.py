@@ -137,13 +137,14 @@ def test_copies_do_not_take_the_place_of_their_originals(finder, photos, tmp_pat
     assert index.update(copies).moved == 1 and len(everything(index)) == 37
 
 
-def test_exclusions_hold_until_others_are_given(finder, photos):
+def test_exclusions_hold_until_they_are_cleared(finder, photos):
     shutil.copytree(photos, photos / "@eaDir")
     index = PhraseIndex("index", finder)
     assert index.update(photos).skipped == {"@eaDir folders": 1}
     assert counts(index.update(photos, exclude="1?.png")) == (0, 10, 26, 0)
     assert counts(PhraseIndex("index", finder).update(photos)) == (0, 0, 26, 0)
-    assert counts(index.update(photos, exclude=[])) == (10, 0, 26, 0)
+    assert counts(index.update(photos, exclude=["1.png"])) == (0, 1, 25, 0)
+    assert counts(index.update(photos, exclude=[""])) == (11, 0, 25, 0)
 
 
 def test_a_panorama_is_indexed_in_tiles(finder):
