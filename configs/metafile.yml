@@ -54,3 +54,15 @@ Models:
   - Name: dbnet_vgg16_vg
     In Collection: DBNet (phrase detection)
     Config: configs/dbnet_vgg16_vg.py
+  - Name: densecap_r18_cpu_flickr
+    In Collection: DBNet (phrase detection)
+    Config: configs/densecap_r18_cpu_flickr.py
+  - Name: densecap_vgg16_edgebox_vg
+    In Collection: DBNet (phrase detection)
+    Config: configs/densecap_vgg16_edgebox_vg.py
+  - Name: scrc_r18_cpu_flickr
+    In Collection: DBNet (phrase detection)
+    Config: configs/scrc_r18_cpu_flickr.py
+  - Name: scrc_vgg16_edgebox_vg
+    In Collection: DBNet (phrase detection)
+    Config: configs/scrc_vgg16_edgebox_vg.py

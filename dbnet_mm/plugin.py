@@ -11,6 +11,7 @@ from dbnet_mm.engine import (
     runner,
     schedule,
     validation,
+    vocabulary,
 )
 from dbnet_mm.evaluation import metric
 
@@ -28,4 +29,5 @@ __all__ = [
     "schedule",
     "transforms",
     "validation",
+    "vocabulary",
 ]

@@ -1,5 +1,8 @@
 """The detector and its parts, in mmdet's registries. Shapes are named as in ``dbnet_mm.ops``."""
 
+from dbnet_mm.models.baselines.captioners import DenseCapHead, SCRCHead
+from dbnet_mm.models.baselines.scene import SceneRegionPathway
+from dbnet_mm.models.baselines.words import WordVocabulary
 from dbnet_mm.models.detector import DBNetDetector
 from dbnet_mm.models.head import DynamicClassifierHead
 from dbnet_mm.models.interfaces import RegionPathway, ScoringHead, TextEncoder
@@ -25,6 +28,7 @@ __all__ = [
     "ComposedTextEncoder",
     "ConvRegionPathway",
     "DBNetDetector",
+    "DenseCapHead",
     "DynamicClassifierHead",
     "ImagePreprocessor",
     "LinearTop",
@@ -38,10 +42,13 @@ __all__ = [
     "ResNetBackbone",
     "RoIAlignExtractor",
     "RoIPoolExtractor",
+    "SCRCHead",
+    "SceneRegionPathway",
     "ScoringHead",
     "SiglipRegionPathway",
     "SiglipTextEncoder",
     "TextEncoder",
     "VGGBackbone",
     "WeightedPairLoss",
+    "WordVocabulary",
 ]

@@ -180,6 +180,15 @@ class DBNetDetector(BaseModel):
         """Refuse phrases that the text encoder would read only in part."""
         self.text_encoder.require_readable(phrases)
 
+    def require_linear(self, purpose: str) -> None:
+        """Refuse ``purpose``, such as 'An index', unless a phrase is a classifier."""
+        if not self.head.is_linear:
+            raise InputError(
+                f"{purpose} needs a model that turns each phrase into a linear classifier. "
+                f"{type(self.head).__name__} must run on every pair of a phrase and a region, so "
+                "it can only train, test and detect from phrases."
+            )
+
     def score(self, regions: Regions, classifiers: EncodedPhrases) -> Tensor:
         """Step 3: logits (B, T, R), with minus infinity at padding."""
         padding = torch.where(regions.valid, 0.0, -torch.inf)

@@ -114,8 +114,7 @@ class PhraseIndex:
             model = PhraseInferencer(model or known.get("model"), device, precision)
         self.inferencer, stored = model, model.stored
 
-        if not model.model.head.is_linear:
-            raise InputError(f"{stored.name} cannot be indexed: its score is not a dot product.")
+        model.model.require_linear("An index")
         channels = model.model.region_pathway.out_channels
         fits = _MOST_REGIONS * Encoding("float16", channels).row_bytes <= _BYTES_PER_PHOTO
         default = "float16" if fits or known else "int8"  # format 1 does not name its encoding

@@ -188,6 +188,7 @@ def export(stored: StoredModel, folder: Path) -> None:
         )
     require_new_folder(folder)
     detector = stored.build(precision="fp32").for_inference()
+    detector.require_linear("An export")
     with atomic_folder(folder) as draft:
         _write_regions(detector, draft / REGIONS_FILE)
         _write_phrases(detector, draft / PHRASES_FILE)

@@ -179,6 +179,7 @@ class Page:
     def show_like(self, shown: Shown, example: examples.Example) -> Shown:
         """More like a box in its own photo, for a page with no index."""
         assert shown.source is not None
+        self.inferencer.model.require_linear("Finding by example")
         classifier = examples.classifier_from_examples(example.feature[None], example.surroundings)
         found = self._detect(shown.source.regions, classifier, ["like it"])
         lines = ["More like the box that you clicked. Edit a phrase to go back."]

@@ -33,9 +33,12 @@ def test_config_takes_a_step(path, tiny_owlvit):
         sample["proposals"] = boxes + 1
     batch = {key: [value] for key, value in PackPhraseInputs()(sample).items()}
 
-    before = model.head.weight_map.weight.clone()
+    if cfg.model.text_encoder.type == "WordVocabulary":
+        model.text_encoder.choose_words([("a dog", 99)])
+    layer = model.head.weight_map if model.head.is_linear else model.head.region
+    before = layer.weight.clone()
     losses = model.train_step(batch, build_optim_wrapper(model, cfg.optim_wrapper))
-    assert losses["loss"].isfinite() and not torch.equal(before, model.head.weight_map.weight)
+    assert losses["loss"].isfinite() and not torch.equal(before, layer.weight)
 
 
 def test_the_text_pathway_has_the_released_number_of_weights():

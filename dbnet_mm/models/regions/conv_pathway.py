@@ -145,15 +145,21 @@ class ConvRegionPathway(RegionPathway):
             step = max(_POOLED_ELEMENTS // (len(boxes) * self._pooled_elements), 1)
             parts = list(boxes.split(step, 1))
         features = [top(pool_boxes(self.roi_extractor, maps, part)) for part in parts]
-        return torch.cat([f.reshape(len(boxes), -1, self.out_channels) for f in features], 1)
+        return torch.cat([f.reshape(len(boxes), -1, f.shape[-1]) for f in features], 1)
+
+    def _features_with_image(
+        self, maps: list[Tensor], boxes: Tensor, sizes: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The features (B, R, D) of ``boxes``, and (B, 1, D) of a box around the whole image."""
+        whole_image = torch.cat([torch.zeros_like(sizes), sizes], 1)[:, None]
+        features = self._features(maps, torch.cat([whole_image, boxes], 1))
+        return features[:, 1:], features[:, :1]
 
     def _describe(self, maps: list[Tensor], sizes: Tensor, boxes: Boxes) -> Regions:
         inside = clip_boxes(boxes.xyxy, sizes)
         if self.context is None:
             return Regions(boxes.xyxy, self._features(maps, inside), boxes.valid)
-        whole_image = torch.cat([torch.zeros_like(sizes), sizes], 1)[:, None]
-        features = self._features(maps, torch.cat([whole_image, inside], 1))
-        features = self.context(features[:, 1:], features[:, :1], inside, sizes)
+        features = self.context(*self._features_with_image(maps, inside, sizes), inside, sizes)
         return Regions(boxes.xyxy, features, boxes.valid)
 
     def forward(self, images: ImageBatch, boxes: Boxes | None = None) -> Regions:
