@@ -30,7 +30,7 @@ from dbnet_mm.utils.weights import check_fit, read_tensors
 
 
 @CheckpointLoader.register_scheme(SAFE_SCHEME)
-def _load_safely(filename: str, map_location: Any = None) -> dict[str, Any]:
+def load_from_safe(filename: str, map_location: Any = None) -> dict[str, Any]:
     path = Path(filename.removeprefix(SAFE_SCHEME))
     if not path.is_file():
         stored = open_model(path)

@@ -14,6 +14,21 @@ from dbnet_mm.utils.errors import InputError
 _FUSABLE = ("SGD", "Adam", "AdamW")
 
 
+def _belongs_to(state: dict[str, Any], member: Optimizer) -> bool:
+    """By the part's name where that was stored, the kind of optimizer and the moments' shapes."""
+    stored, own = state["param_groups"][0], member.param_groups[0]
+    return (
+        stored.get("part") in (None, own.get("part"))
+        and ("betas" in stored) == ("betas" in own)
+        and len(stored["params"]) == len(own["params"])
+        and all(
+            getattr(moment, "shape", ()) in ((), own["params"][index].shape)
+            for index, moments in state["state"].items()
+            for moment in moments.values()
+        )
+    )
+
+
 class CompositeOptimizer(Optimizer):
     """Shows its members' parameter groups as its own, and steps them all."""
 
@@ -32,8 +47,13 @@ class CompositeOptimizer(Optimizer):
         return {"members": [member.state_dict() for member in self.members]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for member, state in zip(self.members, state_dict["members"], strict=True):
-            member.load_state_dict(state)
+        # The members may be in another order, since a dumped config has its keys sorted.
+        states = list(state_dict["members"])
+        for member in self.members:
+            fitting = [index for index, state in enumerate(states) if _belongs_to(state, member)]
+            if not fitting:
+                raise ValueError(f"No stored state fits {member}.")
+            member.load_state_dict(states.pop(fitting[0]))
         self.param_groups = [group for member in self.members for group in member.param_groups]
 
 

@@ -1,5 +1,7 @@
-"""Which photos a test scores, and what it may write over."""
+"""Which photos a test scores, what it writes, and what it may write over."""
 
+import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -88,6 +90,34 @@ def test_no_output_replaces_a_users_file(flag, name, file, scenes, tiny_owlvit, 
     mine = write(Path(file), '{"mine": 1}')
     assert run("test", config(), tiny_owlvit, "--data", scenes, flag, name) == 1
     assert name in capsys.readouterr().err and mine.read_text() == '{"mine": 1}'
+
+
+def test_result_files_give_the_same_figures(tiny_owlvit, scenes, capsys):
+    direct = measure(
+        tiny_owlvit, scenes, "--results", "out", "--show-dir", "show", "--out", "p.pkl"
+    )
+    assert run("evaluate", "out", "--data", scenes, "--json", "again.json") == 0
+    assert json.loads(Path("again.json").read_text()) == direct
+    assert "built, not the official" in capsys.readouterr().out
+    assert len(list(Path("show").iterdir())) == len(pickle.loads(Path("p.pkl").read_bytes())) == 7
+
+    measure(tiny_owlvit, scenes, "--results", "out", "--level", "0")
+    assert {p.name for p in Path("out").iterdir()} == {"level_0.txt", "protocol", "results.json"}
+
+
+def test_evaluate_refuses_other_data(tiny_owlvit, scenes, tmp_path, capsys):
+    measure(tiny_owlvit, scenes, "--results", "out")
+    moved = shutil.copytree(scenes, tmp_path / "moved")
+    assert run("evaluate", "out", "--data", moved) == 0
+    write(moved / "splits.json", {"test": [1, 2]})
+    assert run("evaluate", "out", "--data", moved) == 1
+    file = moved / "region_descriptions.json"
+    write(file, file.read_text().replace("red", "pink"))
+    assert run("evaluate", "out", "--data", moved) == 1
+    shutil.rmtree("out/protocol")
+    assert run("evaluate", "out", "--data", scenes) == 1
+    errors = capsys.readouterr().err
+    assert all(part in errors for part in ("another test split", "differ", "no phrase table"))
 
 
 def test_the_browser_draws_labelled_regions(scenes):

@@ -1,48 +1,14 @@
 """The test, evaluate and calibrate commands on a trained model."""
 
-import json
-import pickle
 import shutil
-from pathlib import Path
 
 import numpy as np
-from helpers import options, run, write
+from helpers import run, write
 from scipy.io import savemat
+from short_runs import measure
 
 from dbnet_mm.data.tables.cache import open_table
 from dbnet_mm.storage.model_folder import open_model
-
-
-def measure(model, data, *flags):
-    quiet = options(log_level="ERROR")
-    assert run("test", "dbnet_demo", model, "--data", data, "--json", "m.json", *flags, *quiet) == 0
-    return json.loads(Path("m.json").read_text())
-
-
-def test_result_files_give_the_same_figures(model, scenes, capsys):
-    direct = measure(model, scenes, "--results", "out", "--show-dir", "show", "--out", "p.pkl")
-    assert run("evaluate", "out", "--data", scenes, "--json", "again.json") == 0
-    assert json.loads(Path("again.json").read_text()) == direct
-    assert "built, not the official" in capsys.readouterr().out
-    assert len(list(Path("show").iterdir())) == len(pickle.loads(Path("p.pkl").read_bytes())) == 7
-
-    measure(model, scenes, "--results", "out", "--level", "0")
-    assert {p.name for p in Path("out").iterdir()} == {"level_0.txt", "protocol", "results.json"}
-
-
-def test_evaluate_refuses_other_data(model, scenes, tmp_path, capsys):
-    measure(model, scenes, "--results", "out")
-    moved = shutil.copytree(scenes, tmp_path / "moved")
-    assert run("evaluate", "out", "--data", moved) == 0
-    write(moved / "splits.json", {"test": [1, 2]})
-    assert run("evaluate", "out", "--data", moved) == 1
-    file = moved / "region_descriptions.json"
-    write(file, file.read_text().replace("red", "pink"))
-    assert run("evaluate", "out", "--data", moved) == 1
-    shutil.rmtree("out/protocol")
-    assert run("evaluate", "out", "--data", scenes) == 1
-    errors = capsys.readouterr().err
-    assert all(part in errors for part in ("another test split", "differ", "no phrase table"))
 
 
 def test_official_queries_and_edgeboxes(model, scenes, tmp_path):

@@ -102,12 +102,17 @@ def test_a_killed_run_resumes_to_the_same_weights(phased, scenes, monkeypatch):
 
 def test_two_ranks_keep_equal_weights_through_all_phases(phased, scenes):
     command = [ROOT / "tools/dist_train.sh", phased, "2", "--data", scenes, "--work-dir", "run"]
+    # With three validation photos, the ranks also judge on the training photos together.
+    command += options(
+        default_hooks__model_folder__keep_best=True, val_dataloader__dataset__exclude=[25, 26]
+    )
     subprocess.run(command, check=True, timeout=300)
     first, second = (Path(f"run/weights{rank}.txt").read_text().splitlines() for rank in (0, 1))
     assert first == second and len(first) == 12
     backbone, text = zip(*map(str.split, first), strict=True)
     assert len(set(backbone[:3])) == 1 and len(set(backbone)) == 10 and len(set(text)) == 12
     assert Path("run/model/model.json").is_file()
+    assert "training recall@0.5" in Path("run/validation.json").read_text()
 
 
 def test_ranks_measure_what_one_process_does(phased, scenes, model, monkeypatch):

@@ -22,6 +22,22 @@ def test_a_released_checkpoint_resumes_to_the_released_result(scenes):
     assert logged("visual_lr")[12] == pytest.approx(0.01 * 0.1 * 0.017037087)
 
 
+@pytest.mark.parametrize("has_part_names", [True, False])  # format 1 has none
+def test_the_dumped_config_resumes_although_its_optimizers_are_sorted(scenes, has_part_names):
+    text = """
+optim_wrapper = dict(clip_grad=None, optimizer=dict(
+    weights=dict(prefix='head.bias_map.weight', type='Adam', lr=0.01),
+    offset=dict(prefix='head.bias_map.bias', type='Adam', lr=0.3)))
+"""
+    assert train(scenes, text=text, **HALFWAY) == 0
+    checkpoint = torch.load("run/iter_2.pth", weights_only=True)
+    for member in [] if has_part_names else checkpoint["optimizer"]["members"]:
+        del member["param_groups"][0]["part"]
+    torch.save(checkpoint, "half.pth")
+    assert run("train", "run/exp.py", "--resume", "half.pth", "--work-dir", "again") == 0
+    assert_same_weights("run", "again")
+
+
 def test_a_resumed_run_takes_the_configs_rate_and_length(scenes, capsys):
     assert train(scenes, **HALFWAY) == 0
     settings = HALFWAY | {"optim_wrapper__optimizer__rest__lr": 0.01, "train_cfg__max_iters": 6}

@@ -1,13 +1,15 @@
 """Which model a run keeps, and with what threshold, when there is little data."""
 
 import json
+import random
 from pathlib import Path
 
 import pytest
-from helpers import options, run, write
+from helpers import options, plain_iou, reference_file, run, write
 from scipy.io import savemat
 from short_runs import assert_same_weights, card, logged, train, write_odvg
 
+from dbnet_mm import PhraseInferencer
 from dbnet_mm.data.tables.cache import open_table
 from dbnet_mm.engine import judging, provenance
 from dbnet_mm.storage.model_folder import open_model
@@ -81,3 +83,41 @@ def test_a_kept_published_model_keeps_its_threshold(cups, tiny_owlvit, monkeypat
         == 0
     )
     assert card()["threshold"] == 0.123
+
+
+def dog_photos():
+    """Each photo of the reference data with its dogs' boxes, in a seeded order."""
+    folder = reference_file("data/flickr_fullsize")
+    photos = []
+    for entry in json.loads((folder / "region_descriptions.json").read_text()):
+        dogs = [r for r in entry["regions"] if r["phrase"].lower().endswith(("dog", "dogs"))]
+        boxes = {(r["x"], r["y"], r["x"] + r["width"], r["y"] + r["height"]) for r in dogs}
+        photos.append((folder / f"images/{entry['id']}.jpg", sorted(boxes)))
+    random.Random(1).shuffle(photos)
+    return photos
+
+
+@pytest.mark.pretrained
+def test_twelve_dog_photos_leave_the_user_no_worse_off():
+    dogs, others = ([p for p in dog_photos() if bool(p[1]) == wanted] for wanted in (True, False))
+    lines = [
+        json.dumps(
+            {"filename": path.name, "grounding": {"regions": [{"phrase": "dog", "bbox": b}]}}
+        )
+        for path, b in dogs[:12]
+    ]
+    flags = "--data", write(Path("dogs.jsonl"), "\n".join(lines)), "--images", dogs[0][0].parent
+    flags += "--work-dir", "run", *options(train_cfg__max_iters=50)
+    assert run("train", "dbnet_owlvit_b32_frozen", *flags) == 0
+
+    def mistakes(model):
+        """Photos where a dog is missed, and boxes where there is no dog."""
+        finder, count = PhraseInferencer(model), 0
+        for path, truths in dogs[12:20] + others[:4]:
+            boxes = [found["box"] for found in finder(path, "dog")[0]["detections"]]
+            is_true = [any(plain_iou(box, truth) > 0.5 for truth in truths) for box in boxes]
+            count += is_true.count(False) + (bool(truths) and not any(is_true))
+        return count
+
+    assert card()["threshold"] is not None
+    assert mistakes("run") <= mistakes("google/owlvit-base-patch32")
