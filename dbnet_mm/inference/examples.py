@@ -55,7 +55,7 @@ class Example(NamedTuple):
 
     box: list[float]
     feature: Tensor  # (D,)
-    surroundings: Tensor  # (R, D) the photo's other regions
+    surroundings: Tensor  # (R, D) the regions that were encoded with it, itself included
 
 
 def example_at(regions: Regions, row: int) -> Example:
@@ -83,10 +83,9 @@ def find_example(
     given = None if box is None else inputs.checked_boxes([box])
     if given is not None and ((given[0, :2] >= photo.size) | (given[0, 2:] <= 0)).any():
         raise InputError(f"The box {list(box or ())} is outside the photo, which is {photo.size}.")
-    regions = inferencer.encode_photos([photo])
     if given is not None:
-        chosen = example_at(inferencer.encode_photos([photo], [given]), 0)
-        return chosen._replace(surroundings=example_at(regions, 0).surroundings)
+        return example_at(inferencer.encode_photos([photo], [given]), 0)
+    regions = inferencer.encode_photos([photo])
     if not phrase:
         return example_at(regions, _main_subject(regions))
     logits = inferencer.score(regions, inferencer.encode_phrases(phrase))
