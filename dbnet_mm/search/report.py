@@ -43,7 +43,7 @@ def draw_hit(hit: "Hit", label: str, side: int) -> Image.Image:
         blank = np.full((side, side, 3), 230, np.uint8)
         return drawing.draw_marks(blank, [Mark((0, 0, 0, 0), f"{label} {error.cause}")], side)
     return drawing.draw_marks(
-        photo.pixels, [Mark((photo.scale * hit["box"]).tolist(), label)], side
+        photo.pixels, [Mark((photo.scale * hit["box"]).tolist(), label, bold=True)], side
     )
 
 

@@ -30,6 +30,7 @@ class Mark(NamedTuple):
     label: str = ""
     colour: int = 0  # index into the palette
     dashed: bool = False
+    bold: bool = False  # to be seen in a thumbnail
 
 
 @lru_cache
@@ -97,7 +98,7 @@ def draw_marks(image: np.ndarray, marks: Sequence[Mark], side: int | None = None
         if mark.dashed:
             _dashed(draw, box, colour, line)
         else:
-            draw.rectangle(box, outline=colour, width=line)
+            draw.rectangle(box, outline=colour, width=2 * line if mark.bold else line)
     taken: list[Rectangle] = []
     for mark, box in zip(marks, boxes, strict=True):
         if mark.label:

@@ -37,7 +37,7 @@ _MAX_BOXES = 100  # shown of a phrase
 _SHOWN_SIDE, _HIT_SIDE = 1280, 800
 _HITS = 24
 _KEPT_PHOTOS, _KEPT_ANSWERS = 16, 200  # of all visitors together
-_SAMPLE, _SAMPLE_PHRASES = "grace_hopper.jpg", "a woman\na hat\nglasses\na flag\na dog"
+_SAMPLE, _SAMPLE_PHRASES = "grace_hopper.jpg", "a hat\nglasses\na flag\na dog"
 
 
 class EncodedPhoto(NamedTuple):

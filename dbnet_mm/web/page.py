@@ -52,7 +52,7 @@ def _heading(page: Page) -> None:
     name = os.path.join(*Path(name).resolve().parts[-2:]) if os.path.exists(name) else name
     gr.HTML(
         "<h1>Find anything you can describe</h1><p>Each phrase becomes a classifier over a photo's "
-        f"regions. This dbnet_mm runs the model <b>{html.escape(name)}</b>.</p>",
+        f"regions. This page runs dbnet_mm with <b>{html.escape(name)}</b>.</p>",
         padding=False,
     )
 
@@ -145,7 +145,7 @@ class _DetectTab:
                 with gr.Column(visible=False) as self.actions:
                     gr.Markdown("Click a box to find more like it.")
                     with gr.Row(equal_height=True):
-                        self.save = gr.DownloadButton("Download the picture", size="md")
+                        self.save = gr.DownloadButton("Download picture", size="md")
                         save_labels = gr.Button("Download labels", size="md")
                         format = gr.Dropdown(list(WRITERS), label="Format", container=False)
         path, self.shown, archive = gr.State(), gr.State(Shown("")), gr.File(visible="hidden")
@@ -214,10 +214,14 @@ def serve(page: Page, host: str = "127.0.0.1", port: int = 7860, block: bool = T
         server_port=port,
         share=False,
         max_file_size=f"{MAX_UPLOAD_MB}mb",
-        prevent_thread_lock=not block,
+        prevent_thread_lock=True,
+        quiet=True,  # its greeting advises an option that we do not offer
         theme=gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"]),
         css=_CSS,
         footer_links=[],
         ssr_mode=False,
     )
+    print(f"The page is at {blocks.local_url}", flush=True)
+    if block:
+        blocks.block_thread()
     return blocks

@@ -204,7 +204,7 @@ def test_downloads_are_named_after_the_photo(visitor):
     visitor.upload("photo.png")
     visitor.phrases.fill("a red square")
     visitor.reads(r"\]  a red square")
-    assert visitor.download("Download the picture").suggested_filename == "photo_detections.jpg"
+    assert visitor.download("Download picture").suggested_filename == "photo_detections.jpg"
     labels = visitor.download("Download labels")
     assert labels.suggested_filename == "photo_detections_coco.zip"
     with zipfile.ZipFile(labels.path()) as archive:
