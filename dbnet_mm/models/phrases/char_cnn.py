@@ -16,6 +16,17 @@ _KERNELS = (7, 7, 3, 3, 3, 3)
 _POOLED = (0, 3, 5)
 _SLOPE = 0.1
 _PADDED_ALPHABET = 80  # tensor cores want a multiple of 8
+_LEAST_REPETITIVE_LENGTH = 128  # a shorter input repeats a phrase too seldom to gain from it
+
+
+def _distinct_windows(windows: Tensor) -> tuple[Tensor, Tensor]:
+    """From ids (T, L, K): the distinct windows (N, K), and each place's index (T, L) among them."""
+    flat, base = windows.flatten(0, 1), int(windows.max()) + 1
+    index = flat[:, 0]
+    for column in flat.T[1:]:  # one column at a time is much faster than unique(dim=0)
+        index = (index * base + column).unique(return_inverse=True)[1]
+    distinct = flat.new_empty(int(index.max()) + 1, flat.shape[1]).index_copy_(0, index, flat)
+    return distinct, index.view(windows.shape[:2])
 
 
 @MODELS.register_module()
@@ -65,7 +76,8 @@ class CharCNN(TextEncoder):
     def unreadable(self, phrases: Sequence[str]) -> dict[str, str]:
         return {p: reason for p in phrases if (reason := why_unreadable(p, self.length))}
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def convolve(self, tokens: Tensor) -> Tensor:
+        """From symbols (T, L) to (T, C, L / 8)."""
         symbols = torch.arange(_PADDED_ALPHABET, device=tokens.device)
         x = (tokens[:, None, :, None] == symbols).permute(0, 3, 1, 2).to(self.fc.weight.dtype)
         for index, conv in enumerate(self.convs):
@@ -76,4 +88,33 @@ class CharCNN(TextEncoder):
                 x = conv(x)
             # The activation is monotonic, so pooling first gives the same for half the work.
             x = F.leaky_relu_(F.max_pool2d(x, (1, 2)) if index in _POOLED else x, _SLOPE)
+        return x[:, :, 0]
+
+    def convolve_distinct(self, tokens: Tensor) -> Tensor:
+        """:meth:`convolve`, computing each distinct window once: a third of the time on a CPU.
+
+        A phrase repeats and phrases share words, so most windows are copies. Each layer's output
+        is kept as a ``table`` (N, C) of distinct vectors, and each place's ``index`` (T, L) in it.
+        """
+        table, index = torch.eye(len(ALPHABET)), tokens
+        for layer, (conv, kernel) in enumerate(zip(self.convs, _KERNELS, strict=True)):
+            index = F.pad(index, (kernel // 2, kernel // 2), value=len(table))
+            table = F.pad(table, (0, 0, 0, 1))  # a row of zeros for the padding
+            windows, index = _distinct_windows(index.unfold(1, kernel, 1))
+            weight = conv.weight.permute(0, 2, 3, 1).flatten(1)
+            table = F.linear(F.embedding(windows, table).flatten(1), weight, conv.bias)
+            if layer in _POOLED:
+                pairs, index = _distinct_windows(index.unfold(1, 2, 2))
+                table = F.embedding(pairs, table).max(1).values
+            table = F.leaky_relu(table, _SLOPE)
+        return F.embedding(index, table).mT
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        # A GPU would wait for every count of windows, and an export cannot hold one.
+        is_slow_cpu = tokens.is_cpu and not torch.is_autocast_enabled("cpu")
+        is_repetitive = self.length >= _LEAST_REPETITIVE_LENGTH
+        if is_slow_cpu and is_repetitive and not torch.onnx.is_in_onnx_export():
+            x = self.convolve_distinct(tokens)
+        else:
+            x = self.convolve(tokens)
         return F.leaky_relu(self.fc(x.flatten(1)), _SLOPE)
