@@ -1,175 +1,304 @@
-"""The OWL-ViT figures of docs/accuracy.md, on Flickr30k Entities in Visual Genome's layout.
+"""The default model with no training, beside OWL-ViT as published and with pooled wordings.
 
-python benchmarks/accuracy.py --data FOLDER
+python benchmarks/accuracy.py --coco FOLDER --flickr FOLDER
 
-1,000 training photos train, 250 others validate, and the official val split only tests.
+--coco is any source with complete labels, and may hold a names.tsv of its classes in other
+languages. --flickr is Flickr30k Entities in Visual Genome's layout. Either may be left out. The
+towers' outputs are kept in --cache, so a run continues where the last one stopped.
+
+In brackets are the figures of the even photos, which chose the constants, and of the odd ones.
 """
 
 import argparse
-import json
+import csv
 import random
 import re
-import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from common import machine
-from plain import TransformersOwlViT
-from torchvision.ops import box_convert
+from common import machine, print_table
+from torch import Tensor
+from tower_outputs import TowerOutputs
 
-from dbnet_mm.apis.config import load_config
-from dbnet_mm.apis.data_options import DataOptions
-from dbnet_mm.apis.testing import run_test
-from dbnet_mm.apis.training import train
+from dbnet_mm import PhraseInferencer
 from dbnet_mm.data.tables.cache import open_table
-from dbnet_mm.data.tables.queries import query_sets
-from dbnet_mm.engine.validation import scores_of
-from dbnet_mm.evaluation.calibration import calibrate_scores, calibration_curve
+from dbnet_mm.data.tables.queries import ImageQueries, query_sets
+from dbnet_mm.evaluation.classes import COCO_BOXES, PhotoObjects, match_objects, score_classes
 from dbnet_mm.evaluation.matching import Detections, match_image
-from dbnet_mm.evaluation.result_files import as_written
 from dbnet_mm.evaluation.scoring import Scores
 from dbnet_mm.evaluation.tables import headline
+from dbnet_mm.models.postprocessing import PAPER_NMS_IOU
 from dbnet_mm.models.pretrained import OWLVIT_B32
+from dbnet_mm.models.structures import Regions
+from dbnet_mm.ops.boxes import nearest_boxes, pairwise_iou
+from dbnet_mm.storage.published import DEFAULT_CARD, published_threshold
 from dbnet_mm.utils.files import read_json, write_json
 from dbnet_mm.utils.images import read_image
-from dbnet_mm.utils.weights import locate
+from dbnet_mm.utils.progress import progress
 
-CONFIG = "dbnet_owlvit_b32_frozen"
-KINDS = {"a dog": r"(?i)\b(dogs?|puppy|puppies)\b", "a bicycle": r"(?i)\b(bikes?|bicycles?)\b"}
+COLOURS = "black white red green blue yellow orange pink purple brown".split()
+SWAPPED_PHRASES = 200
+SCORE_BINS = 0.1, 0.2, 0.4, 0.6, 0.8, 1.0
+FIRST_REGIONS = 64
 
-
-@dataclass
-class Study:
-    source: Path
-    folder: Path
-
-    def __post_init__(self) -> None:
-        official = read_json(self.source / "splits.json")
-        ids = sorted(official["train"])
-        random.Random(0).shuffle(ids)
-        self.splits = {"train": ids[:1000], "val": ids[1000:1250], "test": official["val"]}
-        write_json(self.folder / "slices.json", self.splits)
-        self.data = DataOptions(str(self.source), split_file=str(self.folder / "slices.json"))
-
-    def config(self, name: str, options: dict | None = None) -> object:
-        quiet = {"work_dir": str(self.folder / name), "log_level": "ERROR"}
-        return load_config(CONFIG, quiet | (options or {}))
-
-    def test(self, model: object, data: DataOptions | None = None, **options: object) -> Scores:
-        settings = {key.replace("__", "."): value for key, value in options.items()}
-        return run_test(self.config("test", settings), model, data or self.data)
-
-    def odvg(self, name: str, split: str, two_kinds: bool, count: int) -> DataOptions:
-        """The split's dogs and bicycles under two phrases, or everything else in it."""
-        lines = []
-        entries = {e["id"]: e for e in read_json(self.source / "region_descriptions.json")}
-        for image in self.splits[split]:
-            regions = []
-            for r in entries[image]["regions"]:
-                kind = next(
-                    (k for k, words in KINDS.items() if re.search(words, r["phrase"])), None
-                )
-                if bool(kind) == two_kinds:
-                    box = [r["x"], r["y"], r["x"] + r["width"], r["y"] + r["height"]]
-                    regions.append({"phrase": kind or r["phrase"], "bbox": box})
-            if regions:
-                lines.append(
-                    json.dumps({"filename": f"{image}.jpg", "grounding": {"regions": regions}})
-                )
-        (self.folder / name).write_text("\n".join(lines[:count]))
-        return DataOptions(str(self.folder / name), images=str(self.source / "images"))
+Row = tuple[str, str]  # a title and one model's figure
 
 
-def figures(title: str, scores: Scores) -> str:
-    names = "recall@0.5", "level2_mAP@0.5", "level2_gAP@0.5"
-    flat = headline(scores)
-    return f"{title}: " + ", ".join(f"{name} {flat[name]:.2%}" for name in names if name in flat)
+class Photo(NamedTuple):
+    queries: ImageQueries
+    phrases: list[str]  # the queries' texts
+    regions: Regions  # a batch of one
+    width: int
+
+    def truths(self, query: int) -> Tensor:
+        """The boxes of the single objects that one query describes."""
+        own = self.queries.box_phrase_ids == self.queries.phrase_ids[query]
+        return torch.tensor(self.queries.boxes[own & ~self.queries.box_crowd]).float()
 
 
-def thresholds(validation: Scores, test: Scores) -> Iterator[str]:
-    curve = calibration_curve(test)
-    for goal in (None, 0.4, 0.5):
-        chosen = calibrate_scores(validation, goal)
-        last = np.count_nonzero(curve.scores >= chosen.threshold) - 1
-        unseen = f"precision {curve.precision[last]:.1%}, recall {curve.recall[last]:.1%}"
-        yield f"  {chosen}\n    On the test photos: {unseen}"
+class Model:
+    """A model in float32, whose towers' outputs come from the cache."""
+
+    def __init__(self, name: str | Path | None, outputs: TowerOutputs) -> None:
+        self.finder = PhraseInferencer(name, "cpu", "fp32")
+        self.detector, self.threshold = self.finder.model, self.finder.threshold
+        self.detector.text_encoder.store = None
+        outputs.attach(self.detector)
+
+    def photos(self, source: Path, split: str | None, level: int) -> list[Photo]:
+        table = open_table(source)
+        images = table.split_images(split) if split else np.argsort(table.image_ids)
+        sets, photos = query_sets(table, images, level), []
+        for position in progress(range(len(images)), "Encoding photos"):
+            pixels = read_image(table.image_paths[images[position]])
+            regions = self.finder.encode_regions(pixels, tiles=1)
+            phrases = table.phrases.take(sets.phrases[position])
+            photos.append(Photo(sets.of_image(position), phrases, regions, pixels.shape[1]))
+        return photos
+
+    def scores(self, photo: Photo, phrases: Sequence[str]) -> Tensor:
+        """Probabilities (T, R)."""
+        return self.detector.score(photo.regions, self.detector.encode_phrases(phrases))[
+            0
+        ].sigmoid()
+
+    def detect(
+        self, photo: Photo, phrases: Sequence[str], nms: float, top_k: int | None
+    ) -> Detections:
+        classifiers = self.detector.encode_phrases(phrases)
+        found = self.detector.select(photo.regions, classifiers, nms, top_k=top_k)[0]
+        offsets = np.searchsorted(found.phrases.numpy(), np.arange(len(phrases) + 1))
+        boxes = photo.regions.boxes[0, found.regions]
+        return Detections(offsets, boxes.numpy(), found.scores.numpy())
 
 
-def untrained(study: Study) -> Iterator[str]:
-    test = study.test(OWLVIT_B32)
-    yield figures("Untrained", test)
-    yield from thresholds(study.test(OWLVIT_B32, test_dataloader__dataset__split="val"), test)
+def share(flags: Sequence[bool] | np.ndarray | Tensor) -> str:
+    flags = np.asarray(flags, bool)
+    return f"{flags.mean():.1%} of {flags.size:,}" if flags.size else "none"
 
 
-def float32(study: Study) -> Iterator[str]:
-    yield figures("Untrained, fp32", study.test(OWLVIT_B32, model__precision="fp32"))
+def with_halves(figures: Sequence[float]) -> str:
+    return "{:.1f} ({:.1f}, {:.1f})".format(*(100 * figure for figure in figures))
 
 
-def through_transformers(study: Study) -> Iterator[str]:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    peer = TransformersOwlViT(str(locate(OWLVIT_B32, ["config.json"])), device, torch.float32)
-    table = open_table(study.source, split_file=study.data.split_file)
-    sets, matches, scores = query_sets(table, table.split_images("test"), 0), [], Scores()
-    for position, image in enumerate(sets.images):
-        pixels, texts = (
-            read_image(table.image_paths[image]),
-            table.phrases.take(sets.phrases[position]),
+def halves(items: list) -> tuple[list, list, list]:
+    return items, items[::2], items[1::2]
+
+
+# On photos with complete labels
+
+
+def matched(model: Model, photos: list[Photo], names: dict[str, str]) -> list[PhotoObjects]:
+    """Every class asked of every photo, under its entry in ``names`` if it has one."""
+    nms, objects = model.finder.stored.card.nms_iou, []
+    for photo in photos:
+        asked = [names.get(phrase, phrase) for phrase in photo.phrases]
+        objects.append(match_objects(photo.queries, model.detect(photo, asked, nms, COCO_BOXES)))
+    return objects
+
+
+def average_precision(objects: list[PhotoObjects]) -> float:
+    names = {id: str(id) for id in objects[0].queries.phrase_ids.tolist()}
+    return score_classes(objects, names).as_json(None)["AP"]
+
+
+def f1(objects: list[PhotoObjects], threshold: float) -> float:
+    passing = np.concatenate([photo.is_true[photo.scores >= threshold] for photo in objects])
+    return 2 * passing.sum() / (len(passing) + sum(photo.positives.sum() for photo in objects))
+
+
+def class_rows(model: Model, photos: list[Photo]) -> Iterator[Row]:
+    objects = matched(model, photos, {})
+    yield "COCO AP", with_halves([average_precision(part) for part in halves(objects)])
+    yield "Threshold", str(model.threshold)
+    yield "F1 at it", with_halves([f1(part, model.threshold) for part in halves(objects)])
+    scores = np.concatenate([photo.scores for photo in objects])
+    is_true = np.concatenate([photo.is_true for photo in objects])
+    yield "Detections that are right", share(is_true[scores >= model.threshold])
+    truths = sum(photo.positives.sum() for photo in objects)
+    yield "Objects found", f"{is_true[scores >= model.threshold].sum() / truths:.1%} of {truths:,}"
+    for low, high in zip(SCORE_BINS, SCORE_BINS[1:], strict=False):
+        inside = (scores > low) & (scores <= high)
+        yield f"Right, of boxes scored {low} to {high}", share(is_true[inside])
+    absent = [
+        id in photo.ids[photo.scores >= model.threshold]
+        for photo in objects
+        for id in np.setdiff1d(photo.queries.phrase_ids, photo.queries.box_phrase_ids)
+    ]
+    yield "An absent class is detected", share(absent)
+
+
+def language_rows(model: Model, photos: list[Photo], file: Path) -> Iterator[Row]:
+    with file.open(encoding="utf-8", newline="") as lines:
+        languages, *rows = csv.reader(lines, delimiter="\t")
+    for column, language in enumerate(languages[1:], 1):
+        objects = matched(model, photos, {row[0]: row[column] for row in rows})
+        yield f"COCO AP, {language.title()} names", f"{100 * average_precision(objects):.1f}"
+        yield f"F1, {language.title()} names", f"{100 * f1(objects, model.threshold):.1f}"
+
+
+def wording_rows(model: Model, photos: list[Photo]) -> Iterator[Row]:
+    spread = 0.0
+    for photo in photos:
+        forms = (
+            [form.format(p) for p in photo.phrases] for form in ("{}", "a {}", "the {}", "{}.")
         )
-        outputs = peer.outputs([pixels], texts)
-        best, index = outputs.logits[0].sigmoid().cpu().max(0)
-        boxes = (
-            box_convert(outputs.pred_boxes[0].cpu()[index], "cxcywh", "xyxy").clamp(0, 1).numpy()
-        )
-        found = Detections(
-            np.arange(len(texts) + 1), boxes * (pixels.shape[1::-1] * 2), best.numpy()
-        )
-        matches.append(match_image(sets.of_image(position), as_written(found)))
-    scores.add_level(matches, 0)
-    yield figures("Through transformers, fp32", scores)
+        scores = torch.stack([model.scores(photo, phrases) for phrases in forms])
+        spread = max(spread, float((scores.amax(0) - scores.amin(0)).max()))
+    yield 'Largest gap between "X", "a X", "the X" and "X."', f"{spread:.2f}"
 
 
-def frozen(study: Study) -> Iterator[str]:
-    start = time.perf_counter()
-    runner = train(study.config("frozen"), study.data)
-    minutes, history = (
-        (time.perf_counter() - start) / 60,
-        read_json(study.folder / "frozen/validation.json"),
+def side_rows(model: Model, photos: list[Photo]) -> Iterator[Row]:
+    """Of two of a class, the best box must overlap the one asked for more than the other."""
+    right, is_clear = [], []
+    for photo in photos:
+        for query, name in enumerate(photo.phrases):
+            if len(pair := photo.truths(query)) != 2:
+                continue
+            pair = pair[(pair[:, 0] + pair[:, 2]).argsort()]
+            asked = [f"the {name} on the left", f"the {name} on the right"]
+            best = photo.regions.boxes[0, model.scores(photo, asked).argmax(1)]
+            overlap = pairwise_iou(best, pair)
+            right += (overlap.diagonal() > overlap.flip(1).diagonal()).tolist()
+            gap = (pair[1] - pair[0])[::2].mean() / photo.width
+            is_large = ((pair[:, 2:] - pair[:, :2]).prod(1) > 32**2).all()
+            is_clear += [bool(is_large and gap > 0.1)] * 2
+    yield "Left or right: all pairs", share(right)
+    yield (
+        "Left or right: over 32 x 32 pixels, and a tenth of the width apart",
+        share(np.array(right)[is_clear]),
     )
-    test = study.test(study.folder / "frozen")
-    yield figures(f"Frozen towers, {minutes:.1f} minutes, iteration {history['kept']} kept", test)
-    if history["kept"] == str(runner.iter):
-        yield from thresholds(scores_of(runner.val_loop), test)
 
 
-def two_kinds(study: Study) -> Iterator[str]:
-    # The last model is tested, since keeping the starting one would forget nothing by definition.
-    config = study.config("two_kinds", {"default_hooks.model_folder.keep_best": False})
-    train(config, study.odvg("two_kinds.jsonl", "train", True, 200))
-    others = study.odvg("others.jsonl", "test", False, 1000)
-    for title, model in (("before", OWLVIT_B32), ("after", study.folder / "two_kinds")):
-        scores = study.test(model, others, test_dataloader__dataset__level=0)
-        yield figures(f"Other phrases {title} tuning on two", scores)
+def order_rows(model: Model, photos: list[Photo]) -> Iterator[Row]:
+    """What an index and ``boxes=`` rely on: that the regions that score come first."""
+    lost_by_order, lost_by_box = [], []
+    for photo in photos:
+        scores, boxes = model.scores(photo, photo.phrases), photo.regions.boxes
+        best, early = scores.amax(1), scores[:, :FIRST_REGIONS].amax(1)
+        lost_by_order += (early < 2 / 3 * best)[best >= model.threshold].tolist()
+        for query in range(len(photo.phrases)):
+            if len(truths := photo.truths(query)):
+                own = (scores[query] * (pairwise_iou(truths, boxes[0]) > 0.7)).amax(1)
+                given = scores[query, nearest_boxes(truths[None], boxes)[0]]
+                lost_by_box += (given < own / 2)[own >= model.threshold].tolist()
+    yield f"Loses a third of its score in the first {FIRST_REGIONS} regions", share(lost_by_order)
+    yield "Loses half of its score as a given box", share(lost_by_box)
 
 
-PARTS = {
-    part.__name__: part for part in (untrained, float32, through_transformers, frozen, two_kinds)
-}
+# On photos with descriptions
 
 
+def description_rows(model: Model, photos: list[Photo]) -> Iterator[Row]:
+    model.detector.encode_phrases([phrase for photo in photos for phrase in photo.phrases])
+    matches = [
+        match_image(photo.queries, model.detect(photo, photo.phrases, PAPER_NMS_IOU, None))
+        for photo in photos
+    ]
+    figures = []
+    for part in halves(matches):
+        scores = Scores()
+        scores.add_level(part, 0)
+        scores.add_level(part, 2)
+        figures.append(headline(scores))
+    titles = {"recall": "Flickr recall@1", "level2_mAP": "Flickr mAP", "level2_gAP": "Flickr gAP"}
+    for key, title in titles.items():
+        yield title, with_halves([part[f"{key}@0.5"] for part in figures])
+
+
+def colour_swaps(photos: list[Photo]) -> list[tuple[Photo, int, str]]:
+    """Annotated phrases that name one colour, each with a copy that names another."""
+    rng, swaps = random.Random(0), []
+    pattern = re.compile(rf"\b({'|'.join(COLOURS)})\b", re.IGNORECASE)
+    for photo in photos:
+        for query, phrase in enumerate(photo.phrases):
+            if len(named := pattern.findall(phrase)) == 1 and len(photo.truths(query)):
+                other = rng.choice([colour for colour in COLOURS if colour != named[0].lower()])
+                swaps.append((photo, query, pattern.sub(other, phrase)))
+    return rng.sample(swaps, min(SWAPPED_PHRASES, len(swaps)))
+
+
+def colour_rows(model: Model, photos: list[Photo]) -> Iterator[Row]:
+    """Each phrase's best score among the regions that overlap its object."""
+    swaps, best = colour_swaps(photos), []
+    model.detector.encode_phrases([swapped for _, _, swapped in swaps])
+    for photo, query, swapped in swaps:
+        overlap = pairwise_iou(photo.truths(query), photo.regions.boxes[0]).amax(0)
+        scores = model.scores(photo, [photo.phrases[query], swapped])
+        best.append(scores[:, overlap >= min(0.5, overlap.max())].amax(1))
+    true, false = torch.stack(best).T
+    yield "The true colour beats a swapped one", share(true > false)
+    yield "Detected in its true colour", share(true >= model.threshold)
+    yield "Detected in a swapped colour", share(false >= model.threshold)
+
+
+def pooled_owlvit(path: Path) -> Path:
+    """Write the fair baseline: the default model's OWL-ViT and wordings, and nothing else."""
+    card = read_json(DEFAULT_CARD) | {"threshold": published_threshold(OWLVIT_B32)}
+    for part in ("region_pathway", "text_encoder"):
+        settings = card["model"][part]
+        card["model"][part] = {"type": settings["type"], "towers": settings["towers"][:1]}
+    card["model"]["text_encoder"]["towers"][0]["generality"] = 0
+    write_json(path, card)
+    return path
+
+
+def measure(model: Model, coco: Path | None, flickr: Path | None) -> Iterator[Row]:
+    if coco:
+        photos = model.photos(coco, None, 0)
+        for rows in (class_rows, wording_rows, side_rows, order_rows):
+            yield from rows(model, photos)
+        if (coco / "names.tsv").is_file():
+            yield from language_rows(model, photos, coco / "names.tsv")
+    if flickr:
+        photos = model.photos(flickr, "val", 2)
+        yield from description_rows(model, photos)
+        yield from colour_rows(model, photos)
+
+
+@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--work-dir", type=Path, default="work_dirs/accuracy")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--coco", type=Path)
+    parser.add_argument("--flickr", type=Path)
+    parser.add_argument("--model", nargs="+", help="measure these models instead")
+    parser.add_argument("--cache", type=Path, default="work_dirs/accuracy")
     args = parser.parse_args()
+    outputs = TowerOutputs(args.cache / "towers.sqlite")
+    pooled = pooled_owlvit(args.cache / "pooled.json")
+    models = {"OWL-ViT as published": OWLVIT_B32, "With pooled wordings": pooled, "Default": None}
+    if args.model:
+        models = {name: name for name in args.model}
+    table = defaultdict(list)
+    for name in models.values():
+        for title, figure in measure(Model(name, outputs), args.coco, args.flickr):
+            table[title].append(figure)
     print(machine())
-    study = Study(args.data.resolve(), args.work_dir.resolve())
-    for name in args.only:
-        for line in PARTS[name](study):
-            print(line, flush=True)
+    print_table(["", *models], ([title, *figures] for title, figures in table.items()))
 
 
 if __name__ == "__main__":
