@@ -6,7 +6,7 @@ python benchmarks/accuracy.py --coco FOLDER --flickr FOLDER
 languages. --flickr is Flickr30k Entities in Visual Genome's layout. Either may be left out. The
 towers' outputs are kept in --cache, so a run continues where the last one stopped.
 
-In brackets are the figures of the even photos, which chose the constants, and of the odd ones.
+In brackets are the figures of the even photos and of the odd ones.
 """
 
 import argparse
@@ -262,12 +262,13 @@ def pooled_owlvit(path: Path) -> Path:
     for part in ("region_pathway", "text_encoder"):
         settings = card["model"][part]
         card["model"][part] = {"type": settings["type"], "towers": settings["towers"][:1]}
+    card["model"]["region_pathway"]["towers"][0]["word_weight"] = 0
     card["model"]["text_encoder"]["towers"][0]["generality"] = 0
     write_json(path, card)
     return path
 
 
-def measure(model: Model, coco: Path | None, flickr: Path | None) -> Iterator[Row]:
+def measure(model: Model, coco: Path | None, flickr: Path | None, split: str) -> Iterator[Row]:
     if coco:
         photos = model.photos(coco, None, 0)
         for rows in (class_rows, wording_rows, side_rows, order_rows):
@@ -275,7 +276,7 @@ def measure(model: Model, coco: Path | None, flickr: Path | None) -> Iterator[Ro
         if (coco / "names.tsv").is_file():
             yield from language_rows(model, photos, coco / "names.tsv")
     if flickr:
-        photos = model.photos(flickr, "val", 2)
+        photos = model.photos(flickr, split, 2)
         yield from description_rows(model, photos)
         yield from colour_rows(model, photos)
 
@@ -285,6 +286,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--coco", type=Path)
     parser.add_argument("--flickr", type=Path)
+    parser.add_argument("--split", default="val", help="of --flickr")
     parser.add_argument("--model", nargs="+", help="measure these models instead")
     parser.add_argument("--cache", type=Path, default="work_dirs/accuracy")
     args = parser.parse_args()
@@ -295,7 +297,7 @@ def main() -> None:
         models = {name: name for name in args.model}
     table = defaultdict(list)
     for name in models.values():
-        for title, figure in measure(Model(name, outputs), args.coco, args.flickr):
+        for title, figure in measure(Model(name, outputs), args.coco, args.flickr, args.split):
             table[title].append(figure)
     print(machine())
     print_table(["", *models], ([title, *figures] for title, figures in table.items()))

@@ -13,7 +13,7 @@ from torchvision.ops import box_convert
 from dbnet_mm import PhraseInferencer
 from dbnet_mm.models import OwlViTRegionPathway, OwlViTTextEncoder
 from dbnet_mm.models.pretrained import OWLVIT_B32
-from dbnet_mm.models.regions.owlvit import word_objectness
+from dbnet_mm.models.regions.owlvit import word_logits, word_objectness
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.weights import locate
 
@@ -80,7 +80,7 @@ def test_a_faint_thing_of_its_own_kind_comes_before_a_second_clear_one():
     # Logits for (person, spoon): two people, a spoon, and a silenced twin with a high shift.
     features = torch.tensor([[[6.0, 0, -5], [3.5, 0, -5], [0, 3, -5], [-3, -3, -1]]])
     expected = torch.tensor([[1 - 0.7, -1.5 - 0.7, -2 + 1.4, -4 + 1.4]])
-    torch.testing.assert_close(word_objectness(features, torch.eye(2)), expected)
+    torch.testing.assert_close(word_objectness(word_logits(features, torch.eye(2))), expected)
 
 
 def test_another_owlvit_asks_its_own_text_tower_for_words_once(tiny_owlvit, monkeypatch):

@@ -41,13 +41,17 @@ _B32_DIGEST = "b5934e0d2933194b8a85f93674e577feaa1a1ba2dc1d143b2d5e5305ff7a9d7c"
 _SHARE_OF_BEST = 0.7
 
 
-def word_objectness(features: Tensor, words: Tensor) -> Tensor:
-    """(B, R): how well each region fits some word, from features (B, R, E + 1) and words (W, E).
+def word_logits(features: Tensor, words: Tensor) -> Tensor:
+    """(B, R, W), from features (B, R, E + 1) and unit text vectors (W, E)."""
+    return features[..., :-1] @ words.T + features[..., -1:]
+
+
+def word_objectness(logits: Tensor) -> Tensor:
+    """(B, R): how well each region fits some word, from :func:`word_logits`.
 
     Each word's logits are lowered by a share of its best in the photo. So the one faint spoon
     comes before the twentieth clear person, and the first regions serve any phrase.
     """
-    logits = features[..., :-1] @ words.T + features[..., -1:]
     return (logits - _SHARE_OF_BEST * logits.amax(1, keepdim=True)).amax(2)
 
 
@@ -68,6 +72,8 @@ class OwlViTRegionPathway(PretrainedTower, RegionPathway):
     Args:
         pretrained: a Hugging Face name or a folder.
         box_loss_weight: of the GIoU loss that pulls a predicted box to each annotated one.
+        word_weight: every logit of a region gains this times its best logit for any word, or for
+            OWLv2 its objectness. That favours whole things over parts and silenced twins.
     """
 
     family = OWL
@@ -76,11 +82,13 @@ class OwlViTRegionPathway(PretrainedTower, RegionPathway):
     box_bias: Tensor
     _words: Tensor | None
 
-    def __init__(self, pretrained: str = OWLVIT_B32, box_loss_weight: float = 1.0) -> None:
+    def __init__(
+        self, pretrained: str = OWLVIT_B32, box_loss_weight: float = 1.0, word_weight: float = 0.0
+    ) -> None:
         super().__init__(pretrained)
         self.image_size = self.settings.get("vision_config", {}).get("image_size", 768)
         self.out_channels = self.settings.get("text_config", {}).get("hidden_size", 512) + 1
-        self.box_loss_weight = box_loss_weight
+        self.box_loss_weight, self.word_weight = box_loss_weight, word_weight
         self.register_buffer("_words", None, persistent=False)
 
     @property
@@ -156,9 +164,13 @@ class OwlViTRegionPathway(PretrainedTower, RegionPathway):
             embedding = unit_vectors(head.dense0(tokens))
             features = torch.cat([embedding, head.logit_shift(tokens)], -1) * scale
             if self.predicts_objectness:
-                objectness = self.objectness_head(tokens.detach())[..., 0]
+                objectness = best = self.objectness_head(tokens.detach())[..., 0]
             else:
-                objectness = word_objectness(features.detach(), self.words())
+                logits = word_logits(features.detach(), self.words())
+                objectness, best = word_objectness(logits), logits.amax(2)
+            if self.word_weight:
+                shift = features[..., -1:] + self.word_weight * best[..., None]
+                features = torch.cat([features[..., :-1], shift], -1)
         boxes = box_convert(centred, "cxcywh", "xyxy") * self.image_size
         order = objectness.argsort(dim=1, descending=True)
         return Regions(take(boxes, order), take(features, order), torch.ones_like(order).bool())
