@@ -3,11 +3,13 @@
 python benchmarks/tiling.py --data COCO_ANNOTATIONS
 
 An object is a labelled box that a detection of its class overlaps by half, at the model's own
-threshold. A strip's photos are scaled to one height, and every class is asked of it.
+threshold. A strip's photos are scaled to one height, and every class is asked of it. The last row
+hides the joins between them from the tiler, which is then as blind as in a true panorama.
 """
 
 import argparse
 import random
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -15,7 +17,6 @@ from coco_photos import add_arguments, read_labels, remembering_inferencer
 from common import print_table
 from PIL import Image
 
-from dbnet_mm.inference.tiling import plan_windows
 from dbnet_mm.ops.boxes import pairwise_iou
 from dbnet_mm.utils.images import read_image
 
@@ -48,7 +49,8 @@ def main() -> None:
     names = sorted({name for own in labels.values() for name in own})
     photos = random.Random(0).sample(list(labels), len(labels))
 
-    totals = {title: np.zeros(5, int) for title in ("Alone", "Strip, --tiles 1", "Strip")}
+    titles = "Alone", "Strip, --tiles 1", "Strip", "Strip, joins ignored"
+    totals = {title: np.zeros(4, int) for title in titles}
     for strip in range(*args.strips):
         pieces, truths, alone = [], [], []
         for photo in photos[strip * _PHOTOS : (strip + 1) * _PHOTOS]:
@@ -63,15 +65,15 @@ def main() -> None:
                     detection | {"box": (np.array(detection["box"]) * scale + shift).tolist()}
                 )
         joined, reference = np.hstack(pieces), matched(truths, alone)[0]
-        runs = [(alone, _PHOTOS)]
-        for tiles in (1, None):
-            views = len(plan_windows(joined.shape[1], _HEIGHT, tiles))
-            runs.append((finder(joined, names, tiles=tiles)[0]["detections"], views))
-        for total, (found, views) in zip(totals.values(), runs, strict=True):
+        runs = [alone, finder(joined, names, tiles=1)[0]["detections"]]
+        runs.append(finder(joined, names)[0]["detections"])
+        with patch("dbnet_mm.inference.tiling.find_panels", return_value=[(0, joined.shape[1])]):
+            runs.append(finder(joined, names)[0]["detections"])
+        for total, found in zip(totals.values(), runs, strict=True):
             hit, repeats, false = matched(truths, found)
-            total += len(hit & reference), len(hit), repeats, false, views
+            total += len(hit & reference), len(hit), repeats, false
 
-    header = ["", "Of those found alone", "Objects", "Second boxes", "False boxes", "Passes"]
+    header = ["", "Of those found alone", "Objects", "Second boxes", "False boxes"]
     rows = ([k, f"{t[0] / totals['Alone'][0]:.1%}", *map(str, t[1:])] for k, t in totals.items())
     print_table(header, rows)
 

@@ -137,12 +137,13 @@ class PhraseInferencer:
             return self.model.encode_regions(tensors, boxes)
 
     def _encode_in_tiles(
-        self, pixels: np.ndarray, plan: list[tiling.Window], boxes: Tensor | None
+        self, pixels: np.ndarray, tiles: int | None, boxes: Tensor | None
     ) -> Regions:
+        plan = tiling.plan_windows(pixels.shape[1], pixels.shape[0], tiles)
         if len(plan) == 1 or (boxes is not None and not len(boxes)):
             return self._encode_crops([pixels], None if boxes is None else [boxes])
         if boxes is None:
-            regions = tiling.encode_tiles(self._encode_crops, pixels, plan, self.batch_size)
+            regions = tiling.encode_tiles(self._encode_crops, pixels, tiles, self.batch_size)
         else:
             regions = tiling.encode_boxes_in_tiles(self._encode_crops, pixels, plan, boxes)
         # "On the left" means of the photo, not of a tile.
@@ -159,16 +160,15 @@ class PhraseInferencer:
         """:meth:`encode_regions` for decoded photos and checked boxes."""
         pixels, scales = [p.pixels for p in photos], np.stack([p.scale for p in photos])
         tiles = tiles or self.options.tiles
-        plans = [tiling.plan_windows(own.shape[1], own.shape[0], tiles) for own in pixels]
         given = None
         if boxes:
             given = [torch.from_numpy(own * s) for own, s in zip(boxes, scales, strict=True)]
-        if all(len(plan) == 1 for plan in plans):
+        if all(len(tiling.plan_windows(own.shape[1], len(own), tiles)) == 1 for own in pixels):
             regions = self._encode_crops(pixels, given)
         else:
             parts = [
-                self._encode_in_tiles(pixels[row], plan, given[row] if given else None)
-                for row, plan in enumerate(plans)
+                self._encode_in_tiles(own, tiles, given[row] if given else None)
+                for row, own in enumerate(pixels)
             ]
             regions = Regions.merge(parts, [[place] for place in range(len(parts))])
         if boxes:  # they come back exactly as given

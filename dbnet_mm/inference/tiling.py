@@ -1,8 +1,8 @@
 """Step 1 on overlapping tiles, for panoramas and for small objects in large photos.
 
 The tiles' regions are joined into one list before any phrase is seen, so detection, search and the
-page all get them. A box that a tile's edge cuts is dropped. The object is then found whole in the
-neighbouring tile or, if it is larger than their overlap, in a coarser view.
+page all get them. A box that a tile's edge cuts is completed from the neighbouring tile, or else
+dropped: the object is then found in a view that holds more of it.
 
 Shapes: V views, R regions, N given boxes, D channels. A window is a box in the photo's pixels.
 """
@@ -14,16 +14,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dbnet_mm.inference.panels import find_panels
 from dbnet_mm.models.structures import Regions
 from dbnet_mm.utils.limits import MAX_REGIONS_PER_IMAGE
 
 _MAX_ASPECT = 2.25  # a phone's screen is seen whole, and anything longer in tiles
-_STRIP_ASPECTS = 1.25, 2.5  # of a long photo's tiles, and of the coarser views above them
+_STRIP_ASPECTS = 1.25, 4.0  # of a long photo's tiles, and of the coarser views above them
 _STRIP_OVERLAP, _GRID_OVERLAP = 0.5, 0.25  # shares of a tile
 _MAX_ALONG = 32  # tiles in a row; a still longer photo gets longer tiles
 _CUT = 0.015  # a box this near a tile's edge, as a share of the tile, is cut by it
 _CLEAR = 0.05  # a box this far from the edges is surely seen whole
-_REGIONS_PER_VIEW = 200
+_AGREEMENT = 0.7  # IoU, where two views overlap, of two boxes on one object
+_LEAST_SEEN = 0.6  # share of an object that a view must show for its feature to count
+_REGIONS_PER_VIEW, _JOINED_PER_VIEW = 250, 60
 
 Window = tuple[int, int, int, int]
 # From crops, and perhaps each one's boxes, to their regions.
@@ -64,19 +67,14 @@ def plan_windows(width: int, height: int, tiles: int | None = None) -> list[Wind
     return list(dict.fromkeys([*windows, (0, 0, width, height)]))
 
 
-def _clearance(boxes: Tensor, windows: Tensor) -> Tensor:
-    """(N, V): each box's distance from a view's nearest inner edge, as a share of the view.
+def _clearance(boxes: Tensor, windows: Tensor, photo: Tensor) -> Tensor:
+    """Each box's distance from its window's nearest inner edge, as a share of the window.
 
-    It is negative where the box sticks out. The photo's own edges cut nothing.
+    It is negative where the box sticks out. The edges of the ``photo`` itself cut nothing.
     """
-    sides = (windows[:, 2:] - windows[:, :2]).repeat(1, 2)
-    gaps = (boxes[:, None] - windows) / sides * boxes.new_tensor([1, 1, -1, -1])
-    return gaps.masked_fill(windows == windows[-1], torch.inf).amin(-1)
-
-
-def _are_finer(windows: Tensor, view: int) -> Tensor:
-    areas = (windows[:, 2:] - windows[:, :2]).prod(1)
-    return areas < 0.9 * areas[view]
+    sides = (windows[..., 2:] - windows[..., :2]).tile(2)
+    gaps = (boxes - windows) / sides * boxes.new_tensor([1, 1, -1, -1])
+    return gaps.masked_fill(windows == photo, torch.inf).amin(-1)
 
 
 def _crop(pixels: np.ndarray, window: Window) -> np.ndarray:
@@ -84,24 +82,85 @@ def _crop(pixels: np.ndarray, window: Window) -> np.ndarray:
     return np.ascontiguousarray(pixels[y1:y2, x1:x2])
 
 
-def encode_tiles(
+def _inside(boxes: Tensor, windows: Tensor) -> Tensor:
+    """The part of each box (..., 4) in its window. It has no area if there is none."""
+    return boxes.clamp(windows[..., :2].tile(2), windows[..., 2:].tile(2))
+
+
+def _area(boxes: Tensor) -> Tensor:
+    return (boxes[..., 2:] - boxes[..., :2]).prod(-1)
+
+
+def _hull(first: Tensor, second: Tensor) -> Tensor:
+    corners = first[..., :2].minimum(second[..., :2]), first[..., 2:].maximum(second[..., 2:])
+    return torch.cat(corners, -1)
+
+
+def _complete(
+    pieces: Tensor, window: Tensor, others: Tensor, their_windows: Tensor, photo: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Whole boxes (N, 4) for the ``pieces`` that ``window`` cuts, and which of them have one.
+
+    A piece is joined to the first of the ``others`` (M, 4) that agrees with it where their two
+    views overlap, if the two views together hold the object and the piece is most of it.
+    """
+    shared = _inside(their_windows, window)
+    ours, theirs = _inside(pieces[:, None], shared), _inside(others, shared)  # (N, M, 4), (M, 4)
+    common = _area(_inside(ours, theirs))
+    agrees = common > _AGREEMENT * (_area(ours) + _area(theirs) - common)
+    joined = _hull(pieces[:, None], others)
+    is_whole = _clearance(others, their_windows, photo) > _CUT
+    joined = torch.where(is_whole[:, None], others, joined)
+    agrees &= _clearance(joined, _hull(window, their_windows), photo) > _CUT
+    agrees &= _area(pieces)[:, None] > _LEAST_SEEN * _area(joined)
+    return joined[torch.arange(len(pieces)), agrees.byte().argmax(1)], agrees.any(1)
+
+
+def _encode_views(
     encode: Encoder, pixels: np.ndarray, plan: list[Window], batch_size: int
-) -> Regions:
-    """One photo's regions: every view's best region, then its second best, ..."""
-    kept = []
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The boxes (R, 4), features (R, D) and ranks in their views (R,) of the regions to keep."""
+    seen = []
     for start in range(0, len(plan), batch_size):
         regions = encode([_crop(pixels, w) for w in plan[start : start + batch_size]], None)
-        windows = regions.boxes.new_tensor(plan)
-        for row, (x1, y1, x2, y2) in enumerate(plan[start : start + batch_size]):
-            view = start + row
-            boxes = regions.boxes[row] + windows[view, :2].repeat(2)
-            clearance = _clearance(boxes, windows)
-            keep = regions.valid[row] & (clearance[:, view] > _CUT)
-            if _is_long(x2 - x1, y2 - y1):  # squeezed, so trusted only where no finer view reaches
-                keep &= ~(clearance[:, _are_finer(windows, view)] > _CLEAR).any(1)
-            rows = keep.nonzero()[:_REGIONS_PER_VIEW, 0]
-            kept.append((boxes[rows], regions.features[row, rows], rows))
-    boxes, features, ranks = map(torch.cat, zip(*kept, strict=True))
+        for view, (boxes, features, valid) in enumerate(zip(*regions, strict=True), start):
+            rows = valid.nonzero()[:_REGIONS_PER_VIEW, 0]
+            seen.append((boxes[rows], features[rows], rows, torch.full_like(rows, view)))
+    boxes, features, ranks, views = map(torch.cat, zip(*seen, strict=True))
+    order = ranks.argsort(stable=True)
+    windows, ranks, views = boxes.new_tensor(plan), ranks[order], views[order]
+    boxes, photo = boxes[order] + windows[views, :2].tile(2), windows[-1]
+
+    keep, whole = _clearance(boxes, windows[views], photo) > _CUT, boxes.clone()
+    is_clear = _clearance(boxes[:, None], windows, photo) > _CLEAR  # (R, V)
+    for view, (x1, y1, x2, y2) in enumerate(plan):
+        is_own, is_leading = views == view, ranks < _JOINED_PER_VIEW
+        cut, others = is_own & is_leading & ~keep, ~is_own & is_leading
+        if cut.any() and others.any():
+            whole[cut], keep[cut] = _complete(
+                boxes[cut], windows[view], boxes[others], windows[views[others]], photo
+            )
+        if _is_long(x2 - x1, y2 - y1):  # squeezed, so trusted only where no finer view reaches
+            are_finer = _area(windows) < 0.9 * _area(windows[view])
+            keep &= ~(is_own & is_clear[:, are_finer].any(1))
+    return whole[keep], features[order[keep]], ranks[keep]
+
+
+def encode_tiles(
+    encode: Encoder, pixels: np.ndarray, tiles: int | None, batch_size: int
+) -> Regions:
+    """One photo's regions: every view's best region, then its second best, ..."""
+    height, width = pixels.shape[:2]
+    panels = [(0, 0, width, height)]
+    if _is_long(width, height):
+        spans = find_panels(pixels, _MAX_ASPECT)
+        panels = [(a, 0, b, height) if width > height else (0, a, width, b) for a, b in spans]
+    parts = []
+    for x1, y1, x2, y2 in panels:
+        plan = plan_windows(x2 - x1, y2 - y1, tiles)
+        boxes, *others = _encode_views(encode, pixels[y1:y2, x1:x2], plan, batch_size)
+        parts.append((boxes + boxes.new_tensor([x1, y1, x1, y1]), *others))
+    boxes, features, ranks = map(torch.cat, zip(*parts, strict=True))
     order = ranks.argsort(stable=True)[:MAX_REGIONS_PER_IMAGE]
     return Regions.of_one(boxes[order], features[order])
 
@@ -111,7 +170,7 @@ def encode_boxes_in_tiles(
 ) -> Regions:
     """The regions of given boxes (N, 4), each from the finest view that holds it whole."""
     windows = boxes.new_tensor(plan)
-    views = (_clearance(boxes, windows) > _CUT).byte().argmax(1)
+    views = (_clearance(boxes[:, None], windows, windows[-1]) > _CUT).byte().argmax(1)
     parts = []
     for view in views.unique().tolist():
         own = boxes[views == view] - windows[view, :2].repeat(2)

@@ -4,6 +4,7 @@ import torch
 from helpers import noise
 
 from dbnet_mm import PhraseInferencer
+from dbnet_mm.inference.panels import find_panels
 from dbnet_mm.inference.tiling import encode_boxes_in_tiles, encode_tiles, plan_windows
 from dbnet_mm.models.postprocessing import select_boxes
 from dbnet_mm.models.structures import Regions
@@ -48,10 +49,39 @@ def test_an_object_anywhere_comes_out_once_and_whole(size, tiles):
         sides = np.maximum(size * rng.random(2) ** 2, 2).astype(int)
         x, y = rng.integers(0, np.subtract(size, sides) + 1)
         pixels = np.zeros((size[1], size[0], 3), np.uint8)
-        pixels[y : y + sides[1], x : x + sides[0]] = 9
-        regions = encode_tiles(perfect_detector, pixels, plan_windows(*size, tiles), 3)
+        pixels[y : y + sides[1], x : x + sides[0]] = 1  # too faint to be taken for a panel
+        regions = encode_tiles(perfect_detector, pixels, tiles, 3)
         [kept] = select_boxes(regions.boxes, lambda _, r=regions: r.features[None, ..., 0], 1, 0.5)
         assert regions.boxes[0, kept.regions].tolist() == [[x, y, x + sides[0], y + sides[1]]]
+
+
+def test_an_object_longer_than_a_tile_is_joined_from_two():
+    pixels = np.zeros((100, 750, 3), np.uint8)
+    pixels[40:60, 130:280] = 9  # tiles of 125 start at 62, 125, 187 and 250
+    regions = encode_tiles(perfect_detector, pixels, None, 1)
+    from_tiles = regions.features[0, :, 1] < 130
+    assert regions.boxes[0, from_tiles].tolist() == [[130, 40, 280, 60]] * 2
+
+
+@pytest.mark.parametrize("is_tall", [False, True])
+def test_panels_are_found_only_in_a_row_of_pictures(is_tall):
+    def panels(*widths):
+        pieces = [noise(width, 64) // 4 + 90 * (n % 3) for n, width in enumerate(widths)]
+        pixels = np.hstack(pieces)
+        return find_panels(pixels.swapaxes(0, 1) if is_tall else pixels, 2.25)
+
+    np.testing.assert_allclose(panels(90, 50, 100), [(0, 90), (90, 140), (140, 240)], atol=1)
+    assert len(panels(90, 4, 100)) == 2  # a gutter is no panel
+    assert panels(400) == [(0, 400)] == panels(100, 300)  # one line may be a wall's edge
+
+
+def test_panels_are_encoded_on_their_own():
+    pixels = np.hstack([np.full((64, 80, 3), colour, np.uint8) for colour in (10, 90, 200)])
+    regions = encode_tiles(perfect_detector, pixels, None, 1)
+    is_panel = regions.boxes[0, :, 2] - regions.boxes[0, :, 0] > 9
+    expected = [[0, 0, 80, 64], [80, 0, 160, 64], [160, 0, 240, 64]]
+    found = sorted(regions.boxes[0, is_panel].tolist())
+    np.testing.assert_allclose(found, expected, atol=1)
 
 
 def test_a_given_box_is_seen_in_the_finest_view_that_holds_it():
