@@ -44,6 +44,12 @@ COLOURS = "black white red green blue yellow orange pink purple brown".split()
 SWAPPED_PHRASES = 200
 SCORE_BINS = 0.1, 0.2, 0.4, 0.6, 0.8, 1.0
 FIRST_REGIONS = 64
+SENTENCES = {
+    "first": "{} that can be seen somewhere in this picture, whether it is large or small, "
+    "near or far",
+    "last": "somewhere in this picture, whether it is large or small, near or far away, "
+    "there is a {}",
+}
 
 Row = tuple[str, str]  # a title and one model's figure
 
@@ -161,6 +167,14 @@ def language_rows(model: Model, photos: list[Photo], file: Path) -> Iterator[Row
         yield f"F1, {language.title()} names", f"{100 * f1(objects, model.threshold):.1f}"
 
 
+def sentence_rows(model: Model, photos: list[Photo]) -> Iterator[Row]:
+    for place, sentence in SENTENCES.items():
+        objects = matched(
+            model, photos, {name: sentence.format(name) for name in photos[0].phrases}
+        )
+        yield f"COCO AP, the name {place} of 18 words", f"{100 * average_precision(objects):.1f}"
+
+
 def wording_rows(model: Model, photos: list[Photo]) -> Iterator[Row]:
     spread = 0.0
     for photo in photos:
@@ -271,7 +285,7 @@ def pooled_owlvit(path: Path) -> Path:
 def measure(model: Model, coco: Path | None, flickr: Path | None, split: str) -> Iterator[Row]:
     if coco:
         photos = model.photos(coco, None, 0)
-        for rows in (class_rows, wording_rows, side_rows, order_rows):
+        for rows in (class_rows, sentence_rows, wording_rows, side_rows, order_rows):
             yield from rows(model, photos)
         if (coco / "names.tsv").is_file():
             yield from language_rows(model, photos, coco / "names.tsv")

@@ -180,7 +180,8 @@ def write_tiny_composition(path, owlvit, siglip):
     towers = OwlViTTextEncoder(str(owlvit)), SiglipTextEncoder(str(siglip))
     phrases = [f"{a}{b}{a}" for a in "aeiou" for b in "bcdfghjklm"]
     with torch.no_grad():
-        bridge = fit_bridge(*(tower.embed(tower.tokenize(phrases)) for tower in towers), towers)
+        vectors = [tower.embed(tower.tokenize(phrases)) for tower in towers]
+        bridge = fit_bridge(*vectors, torch.arange(len(phrases)) < 25, towers)
     path.with_suffix(".safetensors").write_bytes(bridge)
     model["text_encoder"]["bridge"] = str(path.with_suffix(".safetensors"))
     return write(path, card)

@@ -28,6 +28,7 @@ from dbnet_mm.utils.progress import progress
 LANGUAGES = ("ar", "de", "es", "fa", "fr", "id", "it", "ja", "ko", "pt", "ru", "tr", "zh")
 TRANSLATIONS = 2  # of each emoji's name; the languages take turns
 DESCRIPTIONS = 200
+PAIRS = 2048  # drawn from twice as many: more gain little
 COMMON_WORDS = 1000
 NOT_THINGS = re.compile(
     r"\b(face|button|arrows?|o\u2019clock|thirty|circle|square|diamond|triangle|symbols?|hearts?"
@@ -86,7 +87,9 @@ def phrase_pairs() -> list[tuple[str, str]]:
         for number, thing in enumerate(emoji_names())
         for turn in range(TRANSLATIONS)
     ]
-    return [(phrase, phrase) for phrase in english] + translated
+    pairs = [(phrase, phrase) for phrase in english] + translated
+    random.Random(0).shuffle(pairs)
+    return pairs[:PAIRS]
 
 
 def embed(encoder: ComposedTextEncoder, tower: int, phrases: list[str]) -> Tensor:
@@ -96,7 +99,9 @@ def embed(encoder: ComposedTextEncoder, tower: int, phrases: list[str]) -> Tenso
 
 def bridge(encoder: ComposedTextEncoder) -> bytes:
     phrases, english = map(list, zip(*phrase_pairs(), strict=True))
-    return fit_bridge(embed(encoder, 0, english), embed(encoder, 1, phrases), encoder.towers[:2])
+    is_english = torch.tensor([a == b for a, b in zip(phrases, english, strict=True)])
+    targets, sources = embed(encoder, 0, english), embed(encoder, 1, phrases)
+    return fit_bridge(targets, sources, is_english, encoder.towers[:2])
 
 
 def words(encoder: ComposedTextEncoder) -> bytes:

@@ -8,7 +8,7 @@ from helpers import noise, write, write_tiny_composition
 from torch.nn import functional as F
 
 from dbnet_mm import PhraseInferencer
-from dbnet_mm.models import OwlViTTextEncoder, SiglipTextEncoder
+from dbnet_mm.models import OwlViTRegionPathway, OwlViTTextEncoder, SiglipTextEncoder
 from dbnet_mm.models.pretrained import PretrainedTower, TextTower
 from dbnet_mm.models.regions.composed import place_channels
 from dbnet_mm.storage.model_folder import open_model, save_model
@@ -51,7 +51,8 @@ def test_the_logit_is_the_sum_that_the_settings_describe(tiny_towers, tiny_owlvi
     features = PhraseInferencer(name, "cpu", "fp32").encode_regions(noise(90, 70)).features[0]
     alone = PhraseInferencer(tiny_owlvit, "cpu", "fp32").encode_regions(noise(90, 70)).features[0]
     expected = alone[:, :-1] @ pooled("dog") + alone[:, -1] + 4 * pooled("dog") @ general
-    expected += 0.3 * alone @ owl(owl.tokenize(["a thing"]))[0]  # the tiny tower's only word
+    (only_word,) = OwlViTRegionPathway(str(tiny_owlvit)).words()
+    expected += 0.3 * (alone[:, :-1] @ only_word + alone[:, -1])
     expected += features[:, 33:57] @ siglip(siglip.tokenize(["dog"]))[0] + features[:, 58]
     torch.testing.assert_close(logits_of(name, ["The dog on the right."])[0, 0], 2 * expected - 1)
 

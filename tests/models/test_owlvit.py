@@ -86,7 +86,7 @@ def test_a_faint_thing_of_its_own_kind_comes_before_a_second_clear_one():
 def test_another_owlvit_asks_its_own_text_tower_for_words_once(tiny_owlvit, monkeypatch):
     words = OwlViTRegionPathway(str(tiny_owlvit)).words()
     expected = PhraseInferencer(tiny_owlvit, precision="fp32").encode_phrases("a thing")
-    torch.testing.assert_close(words, expected.weights[:, :-1])
+    torch.testing.assert_close(words, expected.weights[:, :-1], atol=0.005, rtol=0)
     monkeypatch.setattr(OwlViTTextEncoder, "embed", lambda *_: pytest.fail("ran the text tower"))
     assert torch.equal(OwlViTRegionPathway(str(tiny_owlvit)).words(), words)
 
@@ -97,9 +97,10 @@ def test_a_given_box_and_the_first_regions_score_as_the_object_does(model):
     photo, finder = reference_file("data/coco/images/000000080949.jpg"), PhraseInferencer(model)
     regions, cat = finder.encode_regions(photo), finder.encode_phrases("a cat")
     scores = finder.score(regions, cat)[0, 0].sigmoid()
-    assert scores.argmax() < 32
+    best = scores.max().item()
+    assert best > 0.7 and scores.argmax() < 32
     given = finder.encode_regions(photo, [[26, 130, 625, 365]])
-    assert finder.score(given, cat).sigmoid().item() == pytest.approx(scores.max(), abs=0.05)
+    assert finder.score(given, cat).sigmoid().item() == pytest.approx(best, abs=0.05)
 
 
 def fine_tune(config, pretrained, data, **settings):

@@ -18,7 +18,10 @@ from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.weights import read_tensors
 
 BRIDGE_FILE = "bridge.safetensors"
-_TRUST_FROM, _TRUST_FULLY = 0.3, 0.5
+_RIDGE = 0.1
+_GAIN = 1.5  # regression shrinks toward the mean, which would lower every mapped phrase's scores
+# Evidence that the target reads a phrase: typically 1.6 for English, and 0.1 for Chinese.
+_TRUST_FROM, _TRUST_FULLY = 0.85, 1.3
 
 
 def _identity_of(towers: Sequence[TextTower]) -> Tensor:
@@ -27,19 +30,29 @@ def _identity_of(towers: Sequence[TextTower]) -> Tensor:
 
 
 def fit_bridge(
-    targets: Tensor, sources: Tensor, towers: Sequence[TextTower], ridge: float = 0.1
+    targets: Tensor, sources: Tensor, is_native: Tensor, towers: Sequence[TextTower]
 ) -> bytes:
-    """The content of a bridge's file: ridge regression from (T, S) to (T, E)."""
-    centre, source_centre = targets.mean(0), sources.mean(0)
-    x, y = (sources - source_centre).double(), (targets - centre).double()
-    weight = torch.linalg.solve(x.T @ x + ridge * torch.eye(x.shape[1]), x.T @ y).half()
-    bias = centre - source_centre @ weight.float()
-    tensors = {"weight": weight.contiguous(), "bias": bias, "centre": centre}
-    return save(tensors | {"towers": _identity_of(towers)})
+    """The content of a bridge's file, by ridge regression.
+
+    Args:
+        targets: (T, E), the target tower's vectors of the phrases in its own language.
+        sources: (T, S), the source tower's vectors of the phrases in any language.
+        is_native: (T,), whether those two are the same phrase. The map learns to tell that too.
+        towers: the target and the source.
+    """
+    centre = targets.mean(0)
+    wanted = torch.column_stack([targets - centre, is_native.float()])
+    x = (sources - sources.mean(0)).double()
+    gram = x.T @ x + _RIDGE * torch.eye(x.shape[1])
+    weight = torch.linalg.solve(gram, x.T @ wanted.double()).half().contiguous()
+    bias = wanted.mean(0) - sources.mean(0) @ weight.float()
+    return save({"weight": weight, "bias": bias, "centre": centre, "towers": _identity_of(towers)})
 
 
 class TextBridge(nn.Module):
-    """Keeps the target tower's own vector where the map agrees with it, and else takes the map's.
+    """Keeps the target tower's own vector where it can read the phrase, and else takes the map's.
+
+    It can read a phrase that seems to be in its language, and on which it agrees with the map.
 
     Args:
         name: of a shipped bridge, or a file that :func:`fit_bridge` made.
@@ -66,7 +79,9 @@ class TextBridge(nn.Module):
 
     def forward(self, own: Tensor, source: Tensor) -> Tensor:
         """Unit vectors (T, E), from the target tower's own (T, E) and the source's (T, S)."""
-        mapped = F.normalize(source @ self.weight + self.bias, dim=1)
-        agreement = F.cosine_similarity(own - self.centre, mapped - self.centre)[:, None]
-        trust = ((agreement - _TRUST_FROM) / (_TRUST_FULLY - _TRUST_FROM)).clamp(0, 1)
-        return F.normalize(mapped.lerp(own, trust), dim=1)
+        predicted = source @ self.weight + self.bias
+        direction, is_native = predicted[:, :-1], predicted[:, -1]
+        evidence = is_native + F.cosine_similarity(own - self.centre, direction)
+        trust = ((evidence - _TRUST_FROM) / (_TRUST_FULLY - _TRUST_FROM)).clamp(0, 1)
+        mapped = F.normalize(self.centre + _GAIN * direction, dim=1)
+        return F.normalize(mapped.lerp(own, trust[:, None]), dim=1)

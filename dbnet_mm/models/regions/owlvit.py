@@ -55,10 +55,14 @@ def word_objectness(logits: Tensor) -> Tensor:
     return (logits - _SHARE_OF_BEST * logits.amax(1, keepdim=True)).amax(2)
 
 
+def _in_8_bits(vectors: Tensor) -> Tensor:
+    """Only the directions of words matter, and 8 bits hold them."""
+    return (vectors * 127 / vectors.abs().amax(1, keepdim=True)).round().to(torch.int8)
+
+
 def pack_words(vectors: Tensor) -> bytes:
-    """The content of a ``WORDS_FILE``. Only directions matter, and 8 bits hold them."""
-    codes = (vectors * 127 / vectors.abs().amax(1, keepdim=True)).round().to(torch.int8)
-    return save({"words": codes.cpu().contiguous()})
+    """The content of a ``WORDS_FILE``."""
+    return save({"words": _in_8_bits(vectors).cpu().contiguous()})
 
 
 @MODELS.register_module()
@@ -116,7 +120,7 @@ class OwlViTRegionPathway(PretrainedTower, RegionPathway):
             elif hashlib.sha256(self.config_file).hexdigest() == _B32_DIGEST:
                 vectors = read_tensors(SHIPPED / "owlvit-words.safetensors")["words"]
             else:
-                vectors = self._encode_words()
+                vectors = _in_8_bits(self._encode_words())  # as a saved copy will have them
             self._words = F.normalize(vectors.float(), dim=1).to(self.box_bias.device)
         return self._words
 

@@ -1,0 +1,42 @@
+"""The default model with its real weights."""
+
+import socket
+
+import pytest
+from helpers import noise, plain_iou, reference_file
+from PIL import Image
+
+from dbnet_mm import PhraseInferencer
+from dbnet_mm.utils.errors import InputError
+
+pytestmark = pytest.mark.pretrained
+
+
+@pytest.fixture(scope="module")
+def finder():
+    return PhraseInferencer()
+
+
+def test_once_fetched_it_needs_no_network_and_finds_nothing_on_a_blank_page(finder, monkeypatch):
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("used the network"))
+    blank = Image.new("RGB", (640, 480), "white")
+    assert PhraseInferencer()(blank, "excavator")[0]["detections"] == []
+
+
+def test_any_wording_and_language_finds_the_cat(finder):
+    photo = reference_file("data/coco/images/000000080949.jpg")
+    sentence = (
+        "a large furry cat that is lying comfortably on the desk right next to an open laptop "
+        "computer, and seems to be resting there for a while"
+    )
+    phrases = ["cat", "The cat.", "Katze", "猫", "кошка", sentence]
+    found = finder(photo, [*phrases, "excavator", "Hund"])[0]["detections"]
+    best = {d["phrase"]: d for d in reversed(found)}
+    assert set(best) == set(phrases)
+    assert all(plain_iou(d["box"], [26, 130, 625, 365]) > 0.5 for d in best.values())
+    assert best["cat"]["score"] == pytest.approx(best["The cat."]["score"], abs=0.01)
+
+
+def test_a_phrase_past_the_limit_is_refused(finder):
+    with pytest.raises(InputError, match="70 tokens and the model reads 63"):
+        finder(noise(), "dog " * 70)
