@@ -88,10 +88,10 @@ class Judge:
         self.photos, self.boxes = len(np.unique(owners)), len(owners)
         # From 0 to 1: how much the held-out figures count.
         self.trust = min(self.photos / ENOUGH_PHOTOS, self.boxes / ENOUGH_BOXES, 1)
+        self.learnt_from: Any = runner.train_dataloader.dataset
         self.training = None
         if self.trust < 1 and may_use_training_photos:
-            dataset: Any = runner.train_dataloader.dataset
-            self.training = dataset.as_test_set(_MOST_TRAINING_PHOTOS)
+            self.training = self.learnt_from.as_test_set(_MOST_TRAINING_PHOTOS)
 
     @property
     def has_photos(self) -> bool:

@@ -48,19 +48,19 @@ def starting_card(runner: Runner) -> ModelCard | None:
     return runner.message_hub.get_info(_STARTING_CARD)
 
 
+def published_card(runner: Runner) -> ModelCard | None:
+    """The card of the published model that the run's residual head corrects, if there is one."""
+    model, pathway = runner.cfg.model, runner.cfg.model.region_pathway
+    if not (model.head.get("residual") and pathway.type == "OwlViTRegionPathway"):
+        return None
+    card = open_model(pathway.pretrained).card
+    parts = "region_pathway", "text_encoder"
+    return card if all(card.model.get(part) == model[part] for part in parts) else None
+
+
 def starting_threshold(runner: Runner) -> ModelCard | None:
     """The card that holds the threshold of the run's model before its first step, if any does."""
-    card, pathway = starting_card(runner), runner.cfg.model.region_pathway
-    # Untrained, a residual head on published towers is the published model.
-    if (
-        card is None
-        and runner.cfg.model.head.get("residual")
-        and pathway.type == "OwlViTRegionPathway"
-    ):
-        published = open_model(pathway.pretrained).card
-        parts = "region_pathway", "text_encoder"
-        if all(published.model.get(part) == runner.cfg.model[part] for part in parts):
-            card = published
+    card = starting_card(runner) or published_card(runner)
     return card if card and card.threshold is not None else None
 
 

@@ -14,8 +14,9 @@ from mmengine.runner import Runner
 
 from dbnet_mm.engine.checkpoints import require_finite
 from dbnet_mm.engine.judging import Judge, Verdict
+from dbnet_mm.engine.levelling import levelled
 from dbnet_mm.engine.loop import detector_of
-from dbnet_mm.engine.provenance import card_of, starting_threshold
+from dbnet_mm.engine.provenance import card_of, published_card, starting_threshold
 from dbnet_mm.engine.work_folder import (
     HISTORY_FILE,
     MODEL_FOLDER,
@@ -233,7 +234,10 @@ class ModelFolderHook(Hook):
             threshold = open_model(folder / MODEL_FOLDER).card.threshold
             if threshold != self._history.stored_threshold:  # the user has calibrated it
                 set_aside(runner, [folder / MODEL_FOLDER])
-        save_model(folder / MODEL_FOLDER, _validated_model(runner), card)
+        model = _validated_model(runner)
+        published = published_card(runner) if runner.iter else None
+        with levelled(model, self._judge, card.threshold, published and published.threshold):
+            save_model(folder / MODEL_FOLDER, model, card)
         if plot:
             save_calibration_plot(*plot, folder / PLOT_FILE)
 

@@ -81,12 +81,17 @@ class DynamicClassifierHead(ScoringHead):
     def is_linear(self) -> bool:
         return type(self).score is DynamicClassifierHead.score
 
-    def forward(self, text: Tensor) -> Classifiers:
-        """w(t) and b(t) from the text vectors (T, C)."""
+    def hidden_features(self, text: Tensor) -> Tensor:
+        """What the linear maps read, from the text vectors (T, C)."""
         x = text
         for layer, slope in zip(self.hidden, self.slopes, strict=True):
             x = layer(x)
             x = F.prelu(x, slope.to(x.dtype))
+        return x
+
+    def forward(self, text: Tensor) -> Classifiers:
+        """w(t) and b(t) from the text vectors (T, C)."""
+        x = self.hidden_features(text)
         weights = self.weight_map(x)
         biases = (self.bias_map(x)[:, 0] if self.bias_map else torch.zeros_like(x[:, 0])).float()
         if not self.residual:
