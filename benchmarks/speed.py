@@ -16,7 +16,7 @@ import torch
 from common import machine, print_table, real_phrases
 from speed_models import Setup
 
-from dbnet_mm.inference.inputs import images_in
+from dbnet_mm.inference.folders import images_in
 from dbnet_mm.text import normalize_phrase
 
 GROUPS = {

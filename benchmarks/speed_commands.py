@@ -113,16 +113,18 @@ def train_rows(setup: Setup) -> Iterator[Row]:
 
 def detect_rows(setup: Setup) -> Iterator[Row]:
     folder = locate(OWLVIT_B32, ["config.json"])
-    one = partial(dbnet_mm, setup, "detect", setup.photos[0], "--text", "a dog")
+    detect = partial(dbnet_mm, setup, "detect", "--model", OWLVIT_B32)
+    one = partial(detect, setup.photos[0], "--text", "a dog")
     script = partial(command, setup, "-c", MINIMAL_SCRIPT, folder, setup.photos[0])
     start_up, theirs = side_by_side([one, script], 5)
-    title = "`detect`, one photo, whole process, against a minimal `transformers` script"
+    title = "`detect`, OWL-ViT, one photo, whole process, against a `transformers` script"
     yield compared(title, start_up, theirs, unit="s")
 
     count = 1000 if setup.on_gpu else 200
     photos = link_photos(setup, setup.scratch / "folder", count)
-    whole = seconds(lambda: dbnet_mm(setup, "detect", photos[0].parent, "--text", "a dog"))
-    finder, decoded = PhraseInferencer(), list(map(read_image, islice(photos, count // 4)))
+    whole = seconds(lambda: detect(photos[0].parent, "--text", "a dog"))
+    finder = PhraseInferencer(OWLVIT_B32)
+    decoded = list(map(read_image, islice(photos, count // 4)))
     finder(decoded[: finder.batch_size], "a dog")
     model = seconds(lambda: finder(decoded, "a dog")) / len(decoded)
     steady = (whole - start_up) / (count - 1)

@@ -160,7 +160,7 @@ def check_owlvit(setup: Setup, fast: PhraseInferencer, folder: str, phrases: lis
     theirs = TransformersOwlViT(folder, setup.device, torch.float32).outputs(batch, phrases)
     best = theirs.logits[0].sigmoid().amax(0)
     errors = []
-    for finder in (PhraseInferencer(precision="fp32"), fast):
+    for finder in (PhraseInferencer(OWLVIT_B32, precision="fp32"), fast):
         ours = finder.score(finder.encode_regions(batch), finder.encode_phrases(phrases))[0]
         errors.append((ours.sigmoid().amax(1) - best).abs().max().item())
     assert errors[0] < 0.01 and errors[1] < 0.05, errors
@@ -169,6 +169,7 @@ def check_owlvit(setup: Setup, fast: PhraseInferencer, folder: str, phrases: lis
 
 def owlvit_rows(setup: Setup) -> Iterator[Row]:
     fast, folder = PhraseInferencer(OWLVIT_B32), str(locate(OWLVIT_B32, ["config.json"]))
+    default = PhraseInferencer()
     too_long = fast.model.text_encoder.unreadable(setup.phrases[:1000])
     phrases = [phrase for phrase in setup.phrases[:1000] if phrase not in too_long]
     kinds = {"default": torch.float32, "bf16": torch.bfloat16}
@@ -178,8 +179,10 @@ def owlvit_rows(setup: Setup) -> Iterator[Row]:
         works += [
             partial(p.detect, phrases=texts, threshold=fast.threshold) for p in peers.values()
         ]
-        ours, *theirs = setup.per_image(works, 5 if len(texts) > 1 else 11)
+        works.append(partial(default, texts=texts))
+        ours, *theirs, both = setup.per_image(works, 5 if len(texts) > 1 else 11)
         notes = setup.floor(works[0]), check_owlvit(setup, fast, folder, texts)
         count = f"{len(texts)} phrases" if len(texts) > 1 else "one phrase"
         for name, taken, note in zip(peers, theirs, notes, strict=True):
             yield compared(f"OWL-ViT, {count}, against `transformers` ({name})", ours, taken, note)
+        yield compared(f"The default model, {count}, against OWL-ViT alone", both, ours)
