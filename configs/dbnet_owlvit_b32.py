@@ -36,6 +36,7 @@ model = dict(
     ),
     frozen=["text_encoder"],
     train_cfg=dict(
+        matcher=dict(type="ScoreMatcher", box_regions=1, box_loss_weight=1.0),
         # Users' phrases often differ by one word, so only overlap prunes. 0.3 turns METEOR on.
         assigner=dict(type="RegionTextAssigner", similarity_thr=None),
         # With all 576 boxes, easy background would drown the few hard negatives.

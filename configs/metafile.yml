@@ -9,6 +9,12 @@ Models:
   - Name: dbnet_demo
     In Collection: DBNet (phrase detection)
     Config: configs/dbnet_demo.py
+  - Name: dbnet_finetune
+    In Collection: DBNet (phrase detection)
+    Config: configs/dbnet_finetune.py
+  - Name: dbnet_finetune_phrases
+    In Collection: DBNet (phrase detection)
+    Config: configs/dbnet_finetune_phrases.py
   - Name: dbnet_owlvit_b32
     In Collection: DBNet (phrase detection)
     Config: configs/dbnet_owlvit_b32.py

@@ -10,6 +10,7 @@ from dbnet_mm.engine import (
     optimizer,
     runner,
     schedule,
+    teaching,
     validation,
     vocabulary,
 )
@@ -27,6 +28,7 @@ __all__ = [
     "runner",
     "sampler",
     "schedule",
+    "teaching",
     "transforms",
     "validation",
     "vocabulary",

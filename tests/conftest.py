@@ -46,6 +46,19 @@ def tiny_towers(tmp_path_factory, tiny_owlvit, tiny_siglip):
     return write_tiny_composition(path, tiny_owlvit, tiny_siglip)
 
 
+@pytest.fixture(scope="session")
+def grid_towers(tmp_path_factory, tiny_siglip):
+    """The same, but each patch's box is a square of its size about its lower right corner."""
+    from safetensors.torch import load_file, save_file
+
+    folder = write_tiny_owlvit(tmp_path_factory.mktemp("grid"))
+    weights = {name: w.clone() for name, w in load_file(folder / "model.safetensors").items()}
+    for name in ("box_head.dense2.weight", "box_head.dense2.bias"):
+        weights[name].zero_()
+    save_file(weights, folder / "model.safetensors")
+    return write_tiny_composition(folder / "towers.json", folder, tiny_siglip)
+
+
 @pytest.fixture
 def two_shapes():
     """A red square at [10, 12, 44, 46] and a blue circle at [80, 50, 116, 86]."""

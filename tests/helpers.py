@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from dbnet_mm.cli import main
 
@@ -75,6 +75,24 @@ def write_genome(folder, images, splits=None):
         save_image(folder / "images" / f"{image_id}.jpg")
     if splits:
         write(folder / "splits.json", splits)
+    return folder
+
+
+def write_tiles(folder, counts):
+    """YOLO's layout: a red box and a blue tile a photo, 2 pixels off ``grid_towers``' boxes."""
+    write(folder / "data.yaml", "names: [red box, blue tile, ghost]")
+    number = 0
+    for split, count in counts.items():
+        for _ in range(count):
+            image, lines = Image.new("RGB", (96, 96), (200 + number,) * 3), []
+            for label, colour in enumerate(("red", "blue")):
+                x, y = 16 * ((number + 2 * label) % 5), 16 * (number // 2 % 5)
+                ImageDraw.Draw(image).rectangle((x, y, x + 15, y + 15), colour)
+                lines.append(f"{label} {(x + 14) / 96} {(y + 14) / 96} {1 / 6} {1 / 6}")
+            (folder / split / "images").mkdir(parents=True, exist_ok=True)
+            image.save(folder / split / f"images/{number}.png")
+            write(folder / split / f"labels/{number}.txt", "\n".join(lines))
+            number += 1
     return folder
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from dbnet_mm.apis.config import load_config, shipped_configs
+from dbnet_mm.apis.config import config_without_model
 from dbnet_mm.apis.data_options import DataOptions
 from dbnet_mm.apis.testing import Queries, run_test
 from dbnet_mm.engine.work_folder import PLOT_FILE
@@ -44,7 +44,7 @@ def calibrate(
     with tempfile.TemporaryDirectory() as work_dir:
         settings: dict[str, Any] = {"work_dir": work_dir, "log_level": "WARNING"}
         settings["test_dataloader.dataset.max_proposals"] = 500  # as in the paper's tests
-        cfg = load_config(shipped_configs() / "_base_" / "adamw.py", settings)  # it has no model
+        cfg = config_without_model(settings)
         at_its_nms = {"model.test_cfg.nms_iou": stored.card.nms_iou}
         scores = run_test(cfg, stored, data, options=at_its_nms, queries=queries)
     if (truths := calibration_curve(scores).truths) < _LEAST_TRUTHS:

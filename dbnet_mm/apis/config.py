@@ -76,6 +76,12 @@ def load_config(name: PathLike, options: dict[str, Any] | None = None) -> Config
     return cfg
 
 
+def config_without_model(options: dict[str, Any] | None = None) -> Config:
+    """The settings for testing a stored model, which knows its own."""
+    options = {"work_dir": "work_dirs/test"} | (options or {})
+    return load_config(shipped_configs() / "_base_" / "adamw.py", options)
+
+
 def with_data(cfg: Config, data: DataOptions) -> Config:
     """A copy of ``cfg`` whose loaders read the user's data."""
     given = {

@@ -27,6 +27,7 @@ from dbnet_mm.evaluation.protocol_files import ORIGIN_FILE, PROTOCOL_FOLDER, wri
 from dbnet_mm.evaluation.result_files import result_file
 from dbnet_mm.evaluation.scoring import Scores
 from dbnet_mm.models import DBNetDetector
+from dbnet_mm.models.borrowing import BORROWABLE
 from dbnet_mm.storage.model_folder import StoredModel, open_model
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import PathLike, atomic_file, write_json
@@ -41,6 +42,7 @@ from dbnet_mm.visualization.plots import save_plots
 from dbnet_mm.visualization.results import ResultPictureHook
 
 _ORIGIN = Kind("the origin of results", rb'(?s)\A\{\s*"format_version": .*"official_queries": ')
+_ENCODING_SETTINGS = ("model.preprocessing", "model.region_pathway", "model.text_encoder")
 # The config's settings that apply to a test as they do to training.
 _SHARED_SETTINGS = (
     "env_cfg",
@@ -162,6 +164,8 @@ def _build_detector(cfg: Config, model: StoredModel, options: dict[str, Any]) ->
         card = msgspec.structs.replace(model.card, model=cfg.model.to_dict())
         return replace(model, card=card).build()
     kept = {k: v for k, v in cfg.get("model", {}).items() if k in ("test_cfg", "precision")}
+    if model.weights_file is None and "type" not in cfg.get("model", {}):
+        kept["borrowed"] = BORROWABLE  # their towers need not even open, for photos met before
     asked = {key: value for key, value in options.items() if key.startswith("model.")}
     return model.build(**with_settings(Config({"model": model.config() | kept}), asked).model)
 
@@ -190,7 +194,7 @@ def _build_runner(
 
 def run_test(
     cfg: Config,
-    model: StoredModel | PathLike,
+    model: StoredModel | PathLike | None,
     data: DataOptions | None = None,
     outputs: Outputs | None = None,
     launcher: str = "none",
@@ -225,6 +229,8 @@ def run_test(
             runner = _build_runner(cfg, detector, dataset, stage, launcher)
             loop: Any = runner.test_loop
         detector.for_inference()
+        if not any(key.startswith(_ENCODING_SETTINGS) for key in options or ()):
+            model.attach_disk_caches(detector)
         detector.detect_nms_iou = model.card.nms_iou
         metric_of(loop).threshold = model.card.detect_threshold
         tested = loop.dataloader.dataset

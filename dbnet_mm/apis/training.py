@@ -1,6 +1,7 @@
 """Training, from a config to a model folder."""
 
 import logging
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,15 @@ from dbnet_mm.apis.runners import (
 )
 from dbnet_mm.data.tables.table import PhraseTable
 from dbnet_mm.engine.work_folder import SAFE_SCHEME, check_work_folder, list_checkpoints
+from dbnet_mm.models.phrases.taught import FROM_DATA
 from dbnet_mm.models.runtime.precision import gains_from_bfloat16
+from dbnet_mm.text.wordings import bare_phrase
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import remove_drafts, sole_use_of
 from dbnet_mm.utils.outputs import check_output_folder
 
 _NO_VALIDATION = dict.fromkeys(("val_dataloader", "val_cfg", "val_evaluator"))
+_FREQUENT, _MOST_TAUGHT = 5, 500  # boxes that make a description a class, and how many such
 # For a config that does not inherit ours.
 _NEEDED_HOOKS = {"step": {"type": "TrainingStepHook"}, "state": {"type": "TrainingStateHook"}}
 
@@ -56,6 +60,25 @@ def _split_settings(cfg: Config, has_val_source: bool) -> dict[str, Any]:
         "val_dataloader.dataset.split": val_split,
         "val_dataloader.dataset.exclude": excluded + val.image_ids[images[repeated]].tolist(),
     }
+
+
+def _taught_settings(cfg: Config) -> dict[str, Any]:
+    """The data's classes, or its most frequent phrases, where the config asks for them."""
+    if (cfg.model.get("taught") or {}).get("names") != FROM_DATA:
+        return {}
+    table = table_of(cfg.train_dataloader.dataset)
+    rows = table.object_rows(table.split_images(cfg.train_dataloader.dataset.split))[0]
+    phrases, counts = np.unique(table.region_phrases[rows], return_counts=True)
+    if not len(phrases):
+        raise InputError(f"{table.info.source}: the training split has no regions.")
+    names = table.phrases.take(phrases)
+    if not table.info.has_classes:
+        totals: Counter[str] = Counter()
+        for name, count in zip(names, counts.tolist(), strict=True):
+            totals[bare_phrase(name)] += count
+        frequent = totals.most_common(_MOST_TAUGHT)
+        names = [name for name, count in frequent if count >= min(_FREQUENT, frequent[0][1])]
+    return {"model.taught.names": names}
 
 
 def _amp_settings(precision: str | None) -> dict[str, Any]:
@@ -117,6 +140,7 @@ def train(
         cfg = with_data(cfg, data)
         # The tables are built before the ranks meet, so that none times out waiting.
         cfg = with_settings(cfg, _split_settings(cfg, bool(data.val_source)))
+        cfg = with_settings(cfg, _taught_settings(cfg))
         loaders = filter(cfg.get, ("train_dataloader", "val_dataloader"))
         settings: dict[str, Any] = {name: fit_to_machine(cfg[name]) for name in loaders}
     settings |= {"launcher": launcher, "experiment_name": experiment_name(cfg)}

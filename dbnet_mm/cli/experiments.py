@@ -52,8 +52,8 @@ def _browse(parser: ArgumentParser) -> None:
 
 
 def _train(parser: ArgumentParser) -> None:
-    """Train a model, and write it to WORK_DIR/model."""
-    flags.add_config(parser)
+    """Fine-tune the default model, or train by a config, and write WORK_DIR/model."""
+    flags.add_config(parser, "fine-tune the default model, in work_dirs/finetune")
     flags.add_data(parser)
     parser.add_argument("--val-data", metavar="SOURCE", help="a separate validation set")
     parser.add_argument("--val-images", metavar="DIR", help="its image folder")
@@ -66,18 +66,38 @@ def _train(parser: ArgumentParser) -> None:
     parser.add_argument("--auto-scale-lr", action="store_true", help="scale rates by batch size")
 
     def run(args: Namespace) -> None:
+        if not (args.config or args.data):
+            raise InputError("Name the data to fine-tune on with --data, or name a config.")
+        from dbnet_mm.apis.fine_tuning import final_figures, fine_tuning_config
         from dbnet_mm.apis.training import train
 
-        cfg, data = flags.config(args), flags.data_options(args)
-        train(cfg, data, args.resume, args.launcher, args.amp, args.auto_scale_lr)
+        data = flags.data_options(args)
+        cfg = flags.config(args) if args.config else fine_tuning_config(data, flags.overrides(args))
+        runner = train(cfg, data, args.resume, args.launcher, args.amp, args.auto_scale_lr)
+        if cfg.model.get("taught"):
+            final_figures(runner, args.launcher)
 
     parser.set_defaults(run=run)
 
 
+def _model_to_test(args: Namespace) -> str | None:
+    """None stands for the default model."""
+    if args.checkpoint and args.model:
+        raise InputError("Name the model once: after the config, or with --model.")
+    if args.config and not (args.checkpoint or args.model):
+        raise InputError(
+            f"Name a model after the config. If {args.config} is a model, put --model before it."
+        )
+    if not (args.config or args.data):
+        raise InputError("Name the data to test on with --data.")
+    return args.checkpoint or args.model
+
+
 def _test(parser: ArgumentParser) -> None:
     """Measure localization and detection."""
-    flags.add_config(parser)
-    parser.add_argument("checkpoint", help="a checkpoint, a model folder or an OWL-ViT")
+    flags.add_config(parser, "test --model on --data")
+    parser.add_argument("checkpoint", nargs="?", help="the same as --model")
+    flags.add_model(parser)
     flags.add_data(parser)
     flags.add_proposals(parser)
     flags.add_runner(parser)
@@ -99,14 +119,18 @@ def _test(parser: ArgumentParser) -> None:
             raise InputError("DBNet tests at one scale and has no --tta.")
         if args.out and not args.out.endswith((".pkl", ".pickle")):
             raise InputError("--out needs a .pkl file.")
+        model = _model_to_test(args)
+        from dbnet_mm.apis.config import config_without_model
         from dbnet_mm.apis.testing import Outputs, Queries, run_test
 
+        import_modules(args.imports)
         queries = Queries(args.split, args.level, args.shuffle_phrases or None)
         outputs = Outputs(
             args.json, args.results, args.show_dir, args.show, args.wait_time, args.out
         )
-        cfg, data = flags.config(args), flags.data_options(args)
-        run_test(cfg, args.checkpoint, data, outputs, args.launcher, flags.options(args), queries)
+        cfg = flags.config(args) if args.config else config_without_model(flags.overrides(args))
+        data = flags.data_options(args)
+        run_test(cfg, model, data, outputs, args.launcher, flags.options(args), queries)
 
     parser.set_defaults(run=run)
 

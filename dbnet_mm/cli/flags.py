@@ -65,8 +65,13 @@ def options(args: Namespace) -> dict[str, Any]:
     return parse_options(args.cfg_options)
 
 
-def add_config(parser: ArgumentParser) -> None:
-    parser.add_argument("config", help="a config file, or the name of a shipped one")
+def add_config(parser: ArgumentParser, without: str | None = None) -> None:
+    """``without`` makes it optional, and says what happens then."""
+    text = "a config file, or the name of a shipped one"
+    if without:
+        parser.add_argument("config", nargs="?", help=f"{text}; without one, {without}")
+    else:
+        parser.add_argument("config", help=text)
     add_options(parser)
 
 
@@ -76,11 +81,16 @@ def add_runner(parser: ArgumentParser) -> None:
     parser.add_argument("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)
 
 
+def overrides(args: Namespace) -> dict[str, Any]:
+    """Those of ``--cfg-options`` and ``--work-dir``."""
+    work_dir = getattr(args, "work_dir", None)
+    return options(args) | ({"work_dir": work_dir} if work_dir else {})
+
+
 def config(args: Namespace) -> "Config":
     from dbnet_mm.apis.config import load_config
 
-    work_dir = getattr(args, "work_dir", None)
-    return load_config(args.config, options(args) | ({"work_dir": work_dir} if work_dir else {}))
+    return load_config(args.config, overrides(args))
 
 
 def add_model(parser: ArgumentParser, default: str = "OWL-ViT with SigLIP 2") -> None:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from dbnet_mm.search.index import PhraseIndex, Update
 
 _INDEX_MODEL = "the index's, else that of detect"
+_NO_PHRASE = "Give at least one phrase, with --text or in a --texts-file."
 
 
 def _path(text: str) -> Path:
@@ -58,8 +59,9 @@ def _phrases(args: Namespace) -> list[str]:
         for phrase in typed:
             inputs.refuse_list(phrase, f"Repeat {flag} for each.")
     listed = inputs.read_phrases(args.texts_file) if args.texts_file else []
-    if not (texts := inputs.checked_phrases([*args.text, *listed])):
-        raise InputError("Give at least one phrase, with --text or in a --texts-file.")
+    texts = inputs.checked_phrases([*args.text, *listed])
+    if not texts and (args.texts_file or not args.model):
+        raise InputError(_NO_PHRASE)
     return list(dict.fromkeys(texts))
 
 
@@ -67,7 +69,13 @@ def _detect(parser: ArgumentParser) -> None:
     """Find phrases in photos."""
     add = parser.add_argument
     add("images", nargs="+", type=_path, metavar="IMAGE", help="files or folders")
-    add("--text", action="append", default=[], metavar="PHRASE", help="repeatable")
+    add(
+        "--text",
+        action="append",
+        default=[],
+        metavar="PHRASE",
+        help="repeatable; default: the model's classes",
+    )
     add("--texts-file", type=_path, metavar="FILE", help="one phrase a line")
     _add_not(parser)
     add("--threshold", type=float, help="the least score; default: the model's own")
@@ -97,7 +105,10 @@ def _detect(parser: ArgumentParser) -> None:
         skipped: Counter[str] = Counter()
         images = list_images(args.images, options.exclude, outputs, skipped)
         outputs.check(images)
-        failures = detect(flags.inferencer(args), images, texts, options, outputs, skipped)
+        inferencer = flags.inferencer(args)
+        if not (texts := texts or inferencer.classes):
+            raise InputError(_NO_PHRASE)
+        failures = detect(inferencer, images, texts, options, outputs, skipped)
         _note(describe_skipped(skipped))
         return _failure_status(failures, len(images))
 

@@ -24,7 +24,7 @@ def _encode(
 ) -> tuple[Tensor, Tensor]:
     """Boxes (R, 4) and features (R, D): of the given boxes, or of the pathway's own."""
     pixels = torch.from_numpy(image).permute(2, 0, 1)
-    regions = detector.encode_regions([pixels], None if boxes is None else [torch.tensor(boxes)])
+    regions = detector.pathway_regions([pixels], None if boxes is None else [torch.tensor(boxes)])
     return regions.boxes[regions.valid], regions.features[regions.valid]
 
 
@@ -34,7 +34,8 @@ def store_regions(
 ) -> RegionStore:
     pathway = detector.region_pathway
     # An annotated box takes a stored region's feature. A pathway that pools can store its own.
-    adds_annotated = not dataset.test_mode and isinstance(pathway, ConvRegionPathway)
+    is_sampled = not dataset.test_mode and detector.matcher is None
+    adds_annotated = is_sampled and isinstance(pathway, ConvRegionPathway)
     store = RegionStore(pathway.out_channels, folder, adds_annotated)
     indices = range(len(dataset))
     images = progress(prefetch(dataset.load_image, indices), "Encoding photos", len(indices))

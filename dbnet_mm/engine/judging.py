@@ -120,7 +120,9 @@ class Judge:
 
     def advantage(self, new: dict[str, float], old: dict[str, float]) -> float:
         """How much better the ``new`` figures are, as a weighted mean of their gains."""
-        gains = {name: new[name] - old[name] for name in new if name in old}
+        # For classes, COCO's AP decides alone: only it rewards boxes that fit more closely.
+        names = [name for name in new if name.endswith("coco_AP")] or list(new)
+        gains = {name: new[name] - old[name] for name in names if name in old}
         training = [gain for name, gain in gains.items() if name.startswith(_TRAINING)]
         held_out = [gain for name, gain in gains.items() if not name.startswith(_TRAINING)]
         if not (training and held_out):

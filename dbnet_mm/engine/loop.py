@@ -39,6 +39,21 @@ def _check_loop(runner: Runner) -> None:
             )
 
 
+def _report_unused(runner: Runner, counts: np.ndarray) -> None:
+    """Say which labels the run will not learn from. ``counts`` are the training boxes by phrase."""
+    dataset: Any = runner.train_dataloader.dataset
+    seen = runner.max_iters * (runner.train_dataloader.batch_size or 1) * runner.world_size
+    if seen < len(dataset):
+        runner.logger.warning(
+            f"This run ends after {seen:,} of the {len(dataset):,} training photos. To use them "
+            "all, raise train_cfg.max_iters."
+        )
+    if dataset.table.info.has_classes and not counts.all():
+        names = dataset.table.phrases.take(np.flatnonzero(counts == 0))
+        shown = ", ".join(map(repr, names[:10])) + ", ..." * (len(names) > 10)
+        runner.logger.warning(f"Classes without a training box, and so not learned: {shown}")
+
+
 @HOOKS.register_module()
 class TrainingStepHook(Hook):
     """What DBNet's steps need in any training loop.
@@ -56,6 +71,8 @@ class TrainingStepHook(Hook):
         if not counts.any():
             raise InputError(f"{dataset.table.info.source}: the training split has no regions.")
         detector.sampler.set_phrase_pool(dataset.table.phrases.take, counts)
+        if runner.rank == 0:
+            _report_unused(runner, counts)
 
     def before_train_epoch(self, runner: Runner) -> None:
         if detector_of(runner).device.type == "cpu":

@@ -48,12 +48,19 @@ def starting_card(runner: Runner) -> ModelCard | None:
     return runner.message_hub.get_info(_STARTING_CARD)
 
 
+def model_config(runner: Runner) -> dict[str, Any]:
+    """The detector's config, as a card holds it."""
+    return json.loads(json.dumps(runner.cfg.model, default=lambda type: type.__name__))
+
+
 def published_card(runner: Runner) -> ModelCard | None:
     """The card of the published model that the run's residual head corrects, if there is one."""
-    model, pathway = runner.cfg.model, runner.cfg.model.region_pathway
-    if not (model.head.get("residual") and pathway.type == "OwlViTRegionPathway"):
+    model = model_config(runner)
+    if not model["head"].get("residual"):
         return None
-    card = open_model(pathway.pretrained).card
+    pathway = model["region_pathway"]
+    is_alone = pathway["type"] == "OwlViTRegionPathway"
+    card = open_model(pathway.get("pretrained") if is_alone else None).card
     parts = "region_pathway", "text_encoder"
     return card if all(card.model.get(part) == model[part] for part in parts) else None
 
@@ -66,10 +73,13 @@ def starting_threshold(runner: Runner) -> ModelCard | None:
 
 def card_of(runner: Runner, trained: bool = True) -> ModelCard:
     """The card of the run's model. It has also seen whatever its starting weights had."""
-    config = json.loads(json.dumps(runner.cfg.model, default=lambda type: type.__name__))
     start = starting_card(runner) or ModelCard({})
-    digests = trained_digests(start)
+    dataset: Any = runner.train_dataloader.dataset
+    table, digests = dataset.table, trained_digests(start)
     if trained:
-        dataset: Any = runner.train_dataloader.dataset
-        digests = np.concatenate([digests, dataset.table.image_digests[dataset.images]])
-    return ModelCard(config, trained_on=start.trained_on, trained_photos=pack_digests(digests))
+        digests = np.concatenate([digests, table.image_digests[dataset.images]])
+    card = ModelCard(model_config(runner), trained_on=start.trained_on)
+    card.trained_photos = pack_digests(digests)
+    if table.info.has_classes:
+        card.classes = table.phrases.take(np.flatnonzero(dataset.phrase_counts()))
+    return card

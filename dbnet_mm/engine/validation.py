@@ -100,8 +100,8 @@ class ModelFolderHook(Hook):
     """Writes ``WORK_DIR/model``. Every rank takes part in judging, and rank 0 writes.
 
     Args:
-        keep_best: judge the starting model too, and keep the model with the best mean of recall,
-            mAP, gAP and, for classes, COCO's AP. Otherwise keep the last.
+        keep_best: judge the starting model too, and keep the model with the best COCO AP or, for
+            phrases, the best mean of recall, mAP and gAP. Otherwise keep the last.
         target_precision: calibrate the threshold for this precision, not for the best F1.
         nms_iou: the NMS of the stored model and its threshold; by default ``model.test_cfg``'s.
     """

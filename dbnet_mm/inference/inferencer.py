@@ -124,6 +124,11 @@ class PhraseInferencer:
         self.threshold = self.stored.card.detect_threshold
         self._encoding_images = CopyableLock()  # one batch already takes every core
 
+    @property
+    def classes(self) -> list[str]:
+        """What the model was taught, and looks for unless it is given phrases."""
+        return list(self.stored.card.classes)
+
     def _with(self, **overrides: Any) -> Options:
         return replace(self.options, **{k: v for k, v in overrides.items() if v is not None})
 
@@ -255,10 +260,12 @@ class PhraseInferencer:
         full_size: bool = False,
     ) -> Iterator[tuple[Result, Photo] | ImageError]:
         """Each image's result with its photo, or its error. ``sources`` is read as needed."""
-        phrases: list = inputs.phrases_per_image(texts)
+        if texts is None and not self.classes:
+            raise InputError(f"{self.stored.name} was taught no classes, so give it phrases.")
+        phrases: list = inputs.phrases_per_image(self.classes if texts is None else texts)
         is_shared = not (phrases and isinstance(phrases[0], list))
         for asked in [phrases] if is_shared else phrases:
-            if len(asked) == 1:
+            if len(asked) == 1 and asked[0] not in self.classes:
                 inputs.refuse_list(asked[0], "Pass a list of strings, or one phrase a line.")
         shared = self.encode_phrases(phrases) if is_shared else None
         rivals = self.encode_rivals(options)
@@ -303,7 +310,7 @@ class PhraseInferencer:
     def stream(
         self,
         images: Images,
-        texts: Any,
+        texts: Any = None,
         threshold: float | None = None,
         top_k: int | None = None,
         boxes: Any = None,
@@ -320,7 +327,7 @@ class PhraseInferencer:
     def __call__(
         self,
         images: Images,
-        texts: Any,
+        texts: Any = None,
         threshold: float | None = None,
         top_k: int | None = None,
         boxes: Any = None,
@@ -331,7 +338,8 @@ class PhraseInferencer:
         Args:
             images: a path, a folder, a file's bytes, an open file, an RGB array or tensor, or a
                 PIL image; or any iterable of those.
-            texts: a phrase or a list of phrases, or one list for each image.
+            texts: a phrase or a list of phrases, or one list for each image. By default, the
+                model's ``classes``.
             boxes: your own (N, 4) boxes to choose among, or one such array for each image.
             threshold, top_k, options: as for the constructor.
 

@@ -7,13 +7,16 @@ from dbnet_mm.models.detector import DBNetDetector
 from dbnet_mm.models.head import DynamicClassifierHead
 from dbnet_mm.models.interfaces import RegionPathway, ScoringHead, TextEncoder
 from dbnet_mm.models.objective.assigner import RegionTextAssigner
-from dbnet_mm.models.objective.losses import WeightedPairLoss
+from dbnet_mm.models.objective.losses import FocalPairLoss, WeightedPairLoss
+from dbnet_mm.models.objective.matching import ScoreMatcher
 from dbnet_mm.models.objective.sampler import RegionTextSampler
 from dbnet_mm.models.phrases.char_cnn import CharCNN
 from dbnet_mm.models.phrases.composed import ComposedTextEncoder
 from dbnet_mm.models.phrases.owlvit import OwlViTTextEncoder
 from dbnet_mm.models.phrases.siglip import SiglipTextEncoder
+from dbnet_mm.models.phrases.taught import TaughtClasses
 from dbnet_mm.models.preprocessing import ImagePreprocessor, PaddedSquarePreprocessor
+from dbnet_mm.models.regions.adapter import RegionAdapter
 from dbnet_mm.models.regions.backbones import LinearTop, ResNetBackbone, VGGBackbone
 from dbnet_mm.models.regions.composed import ComposedRegionPathway
 from dbnet_mm.models.regions.conv_pathway import ConvRegionPathway
@@ -30,11 +33,13 @@ __all__ = [
     "DBNetDetector",
     "DenseCapHead",
     "DynamicClassifierHead",
+    "FocalPairLoss",
     "ImagePreprocessor",
     "LinearTop",
     "OwlViTRegionPathway",
     "OwlViTTextEncoder",
     "PaddedSquarePreprocessor",
+    "RegionAdapter",
     "RegionPathway",
     "RegionProposalNetwork",
     "RegionTextAssigner",
@@ -44,9 +49,11 @@ __all__ = [
     "RoIPoolExtractor",
     "SCRCHead",
     "SceneRegionPathway",
+    "ScoreMatcher",
     "ScoringHead",
     "SiglipRegionPathway",
     "SiglipTextEncoder",
+    "TaughtClasses",
     "TextEncoder",
     "VGGBackbone",
     "WeightedPairLoss",

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from dbnet_mm.models import samples as unpack
+from dbnet_mm.models.borrowing import build_borrowed, leave_out_of_state
 from dbnet_mm.models.building import build
 from dbnet_mm.models.interfaces import (
     Component,
@@ -23,16 +24,26 @@ from dbnet_mm.models.interfaces import (
     TextEncoder,
 )
 from dbnet_mm.models.phrases.cache import CHUNK, PhraseCache
+from dbnet_mm.models.phrases.taught import TaughtClasses
 from dbnet_mm.models.postprocessing import DETECT_NMS_IOU, PAPER_NMS_IOU, Selection, select_boxes
 from dbnet_mm.models.preprocessing import ImagePreprocessor
-from dbnet_mm.models.runtime.precision import PRECISIONS, autocast, store_in_precision
-from dbnet_mm.models.structures import ImageBatch, Regions, Truths, take_phrases
+from dbnet_mm.models.regions.adapter import RegionAdapter
+from dbnet_mm.models.regions.store import PhotoStore
+from dbnet_mm.models.runtime.precision import (
+    PRECISIONS,
+    autocast,
+    full_precision,
+    store_in_precision,
+)
+from dbnet_mm.models.structures import ImageBatch, PhraseBatch, Regions, Truths, take_phrases
 from dbnet_mm.ops.boxes import Boxes, pad_boxes
+from dbnet_mm.ops.tensors import to_device
 from dbnet_mm.utils.errors import InputError
 
 TRAIN_DEFAULTS = {
     "assigner": {"type": "RegionTextAssigner"},
     "sampler": {"type": "RegionTextSampler"},
+    "matcher": None,
 }
 TEST_DEFAULTS = {"nms_iou": PAPER_NMS_IOU, "score_thr": 0.0, "max_per_phrase": None}
 
@@ -55,12 +66,19 @@ class DBNetDetector(BaseModel):
         region_pathway, text_encoder, head: configs of the three parts.
         frozen: names of submodules that never train, such as 'text_encoder'.
         precision: 'auto' is bfloat16 where the hardware gains from it; or 'bf16', 'fp32'.
-        train_cfg: configs of the ``assigner`` and the ``sampler``.
+        train_cfg: configs of the ``assigner``, the ``sampler`` and any ``matcher``, which
+            chooses among the pathway's own regions the one that stands for each annotated box.
         test_cfg: ``nms_iou``, ``score_thr`` and ``max_per_phrase``. By default every box that
             survives NMS at 0.3 is kept, as in the paper.
         init_cfg: as in mmdet.
         backbone: must be empty. Configs have it because mmdet's ``init_detector`` looks for it.
+        adapter: config of a ``RegionAdapter`` after the pathway. It needs ``taught`` and a matcher.
+        taught: config of the ``TaughtClasses`` after the head.
+        borrowed: those of 'region_pathway' and 'text_encoder' that stay as they were published.
+            They are frozen, open when first used, and are left out of the saved weights.
     """
+
+    float32_parts = ("adapter",)
 
     def __init__(
         self,
@@ -74,6 +92,9 @@ class DBNetDetector(BaseModel):
         test_cfg: dict | None = None,
         init_cfg: dict | list[dict] | None = None,
         backbone: dict | None = None,
+        adapter: dict | None = None,
+        taught: dict | None = None,
+        borrowed: Sequence[str] = (),
     ) -> None:
         super().__init__(init_cfg=init_cfg)
         if any(value is not None for value in (backbone or {}).values()):
@@ -82,25 +103,47 @@ class DBNetDetector(BaseModel):
             raise InputError(f"precision must be one of {PRECISIONS}, not {precision!r}.")
         self.precision = precision
         self.preprocessing: ImagePreprocessor = build(preprocessing)
-        self.region_pathway: RegionPathway = build(region_pathway)
-        self.text_encoder: TextEncoder = build(text_encoder)
+        self.borrowed = tuple(borrowed)
+        leave_out_of_state(self, self.borrowed)
+        self.region_pathway: RegionPathway = self._build_part("region_pathway", region_pathway)
+        self.text_encoder: TextEncoder = self._build_part("text_encoder", text_encoder)
         self.head: ScoringHead = build(
             head,
             text_channels=self.text_encoder.out_channels,
             region_channels=self.region_pathway.out_channels,
         )
         self.phrase_cache = PhraseCache()
+        self.photo_store: PhotoStore | None = None  # set where the same photos will come again
+
+        if adapter and not taught:
+            raise InputError("Only taught classes read an adapter's channels: add model.taught.")
+        self.out_channels = self.region_pathway.out_channels  # D
+        self.adapter: RegionAdapter | None = None
+        if adapter:
+            self.adapter = build(adapter, region_channels=self.out_channels)
+            self.out_channels += self.adapter.out_channels  # type: ignore[union-attr]
+        self.taught: TaughtClasses | None = self.build_taught(taught) if taught else None
 
         train_cfg = _with_defaults("train_cfg", train_cfg, TRAIN_DEFAULTS)
         self.assigner = build(train_cfg["assigner"], TASK_UTILS)
         self.sampler = build(train_cfg["sampler"], TASK_UTILS)
+        self.matcher: Any = train_cfg["matcher"] and build(train_cfg["matcher"], TASK_UTILS)
         self.test_cfg = _with_defaults("test_cfg", test_cfg, TEST_DEFAULTS)
         self.detect_nms_iou = DETECT_NMS_IOU  # a stored model's card has its own
 
         self.frozen = tuple(frozen)
         for name in self.frozen:
             self.part(name).requires_grad_(False)
-        self.text_encoder.is_frozen = "text_encoder" in self.frozen
+        self.text_encoder.is_frozen = "text_encoder" in self.frozen + self.borrowed
+
+    def _build_part(self, name: str, config: dict) -> Any:
+        return build_borrowed(config, self.prepare_part) if name in self.borrowed else build(config)
+
+    def build_taught(self, config: dict) -> TaughtClasses:
+        """A table of classes that fits this detector."""
+        self.require_linear("Teaching classes")
+        sizes = {"text_channels": self.text_encoder.out_channels}
+        return build(config, region_channels=self.out_channels, **sizes)
 
     @property
     def device(self) -> torch.device:
@@ -141,6 +184,20 @@ class DBNetDetector(BaseModel):
             boxes: for each image, the (R, 4) boxes to describe. By default the pathway's own.
             resize: False if a pipeline has given the images their size already.
         """
+        regions = self.pathway_regions(images, boxes, resize)
+        return self.adapt(regions, unpack.sizes_of(images), keep_boxes=bool(boxes))
+
+    def pathway_regions(
+        self, images: Sequence[Tensor], boxes: Sequence[Tensor] | None = None, resize: bool = True
+    ) -> Regions:
+        """Step 1 without the adapter."""
+        if self.photo_store and resize and not boxes:
+            return self.photo_store.get(images, self._encode_images, self.device)
+        return self._encode_images(images, boxes, resize)
+
+    def _encode_images(
+        self, images: Sequence[Tensor], boxes: Sequence[Tensor] | None = None, resize: bool = True
+    ) -> Regions:
         # Padding changes the features near a border, so only images of one shape go together.
         groups: dict[tuple[int, int], list[int]] = {}
         for index, image in enumerate(images):
@@ -154,18 +211,31 @@ class DBNetDetector(BaseModel):
         return Regions.merge(encoded, list(groups.values()))
 
     def encode_batch(self, batch: ImageBatch, boxes: Boxes | None = None) -> Regions:
-        """Step 1 after preprocessing. Boxes, in and out, are in the original images' pixels."""
+        """The pathway's work. Boxes, in and out, are in the original images' pixels."""
         with self._autocast():
             regions = self.region_pathway(batch, boxes and batch.to_resized(boxes))
         return regions._replace(boxes=boxes.xyxy if boxes else batch.to_original(regions.boxes))
 
+    def adapt(self, regions: Regions, sizes: Tensor, keep_boxes: bool = False) -> Regions:
+        """The adapter's work, if there is one. ``sizes`` (B, 2) are the widths and heights."""
+        if self.adapter is None:
+            return regions
+        with full_precision(self.device):
+            return self.adapter(regions, to_device(sizes, self.device), keep_boxes)
+
     def relocate(self, features: Tensor, boxes: Tensor) -> Tensor:
         """Features (..., D) from a crop, given their boxes as shares of the whole photo."""
-        return self.region_pathway.relocate(features, boxes)
+        own = self.region_pathway.out_channels
+        moved = self.region_pathway.relocate(features[..., :own], boxes)
+        return torch.cat([moved, features[..., own:]], -1) if self.adapter else moved
+
+    def classifiers_of(self, text: Tensor) -> EncodedPhrases:
+        """Step 2 from the text encoder's vectors (T, C)."""
+        return self.taught(text, self.head) if self.taught else self.head(text)
 
     def _encode_afresh(self, phrases: Sequence[str]) -> EncodedPhrases:
         with self._autocast():
-            return self.head(self.text_encoder.encode_phrases(phrases, self.device))
+            return self.classifiers_of(self.text_encoder.encode_phrases(phrases, self.device))
 
     def encode_phrases(self, phrases: Sequence[str]) -> EncodedPhrases:
         """Step 2: a classifier for each phrase. Outside training, each is computed only once."""
@@ -226,12 +296,47 @@ class DBNetDetector(BaseModel):
     def loss(self, inputs: Sequence[Tensor], samples: unpack.Samples) -> dict[str, Tensor]:
         phrases = self.sampler.sample_phrases([unpack.phrases_of(sample) for sample in samples])
         truths = unpack.truths_of(samples, phrases)
+        if self.matcher:
+            return self._matched_loss(inputs, samples, truths, phrases)
+        if self.adapter or self.sampler.all_regions:
+            raise InputError("An adapter, and all_regions, need a model.train_cfg.matcher.")
         regions, truths, losses = self._training_regions(inputs, samples, truths)
         with self._autocast():
             losses |= self.head.auxiliary_losses(self.text_encoder, regions)
         classifiers = self._encode_afresh(phrases.texts)
         # Labelling comes last: its METEOR runs on the CPU, and by now a GPU has its work queued.
         labels = self.assigner.assign(Boxes(regions.boxes, regions.valid), truths, phrases)
+        return self.head.losses(classifiers, regions, labels, phrases) | losses
+
+    def _matched_loss(
+        self,
+        inputs: Sequence[Tensor],
+        samples: unpack.Samples,
+        truths: Truths,
+        phrases: PhraseBatch,
+    ) -> dict[str, Tensor]:
+        """The losses where one of the pathway's own regions stands for each annotated box."""
+        regions = self.unadapted_regions(inputs, samples)
+        regions = self.adapt(regions, unpack.sizes_of(inputs, samples))
+        classifiers = self._encode_afresh(phrases.texts)
+        with torch.no_grad():
+            logits = self.score(regions, classifiers)
+        matches, losses = self.matcher.match(regions, logits, truths), {}
+        if regions.boxes.requires_grad:
+            losses["loss_box"] = self.matcher.box_loss(regions, matches, truths)
+        positives = None
+        if self.sampler.all_regions:
+            positives = matches.positives(truths, logits)
+        else:  # each annotated box joins the sample, with the feature of its match
+            matched = Boxes(truths.boxes, matches.valid[..., 0])
+            regions = self.sampler.sample_encoded_regions(regions, matched, matches.regions[..., 0])
+        boxes = Boxes(regions.boxes, regions.valid)
+        labels = self.assigner.assign(boxes, truths, phrases, positives)
+        if self.adapter:
+            losses["loss_object"] = self.adapter.loss(regions, labels)
+        own = regions._replace(features=regions.features[..., : self.region_pathway.out_channels])
+        with self._autocast():
+            losses |= self.head.auxiliary_losses(self.text_encoder, own)
         return self.head.losses(classifiers, regions, labels, phrases) | losses
 
     def _training_regions(
@@ -271,10 +376,15 @@ class DBNetDetector(BaseModel):
 
     def regions_for_test(self, inputs: Sequence[Tensor], samples: unpack.Samples) -> Regions:
         """Step 1 on mmdet's inputs, unless the samples bring stored regions."""
+        regions, sizes = self.unadapted_regions(inputs, samples), unpack.sizes_of(inputs, samples)
+        return self.adapt(regions, sizes, keep_boxes="proposals" in samples[0])
+
+    def unadapted_regions(self, inputs: Sequence[Tensor], samples: unpack.Samples) -> Regions:
+        """:meth:`pathway_regions` for mmdet's samples, which may carry theirs already."""
         if stored := unpack.stored_regions_of(samples):
             return stored
         images, proposals = unpack.bgr_to_rgb(inputs), unpack.proposals_of(samples)
-        return self.encode_regions(images, proposals, not unpack.were_resized(samples))
+        return self.pathway_regions(images, proposals, not unpack.were_resized(samples))
 
     def _test_phrases(self, samples: unpack.Samples) -> list[EncodedPhrases]:
         """Each image's own phrases, encoded in one go."""

@@ -117,8 +117,11 @@ class TextEncoder(Component, ABC):
         """(T, out_channels). While the rest trains, a frozen encoder reads each phrase once."""
         if self.training and self.is_frozen:
             return self._frozen_vectors.get(
-                phrases, lambda new: (self._encode(new, device),), device
+                phrases, lambda new: (self._stored_or_encoded(new, device),), device
             )[0]
+        return self._stored_or_encoded(phrases, device)
+
+    def _stored_or_encoded(self, phrases: Sequence[str], device: torch.device) -> Tensor:
         if self.store is None:
             return self._encode(phrases, device)
         vectors = self.store.read(phrases)

@@ -203,6 +203,11 @@ class TextTower(PretrainedTower, TextEncoder):
         return self.as_weights(self.embed(tokens))
 
 
+def towers_in(module: nn.Module) -> dict[str, PretrainedTower]:
+    """The towers among a module and its parts, by name."""
+    return {n: m for n, m in module.named_modules() if isinstance(m, PretrainedTower)}
+
+
 def build_towers(configs: Sequence[dict], folder: str | None) -> list[Any]:
     """A composition's towers. In a model folder, tower n has its files in ``folder``/n."""
     towers = []

@@ -57,6 +57,12 @@ def stored_regions_of(samples: Samples) -> Regions | None:
     return Regions(boxes, pad_sequence([*features, filler], batch_first=True)[:-1].float(), valid)
 
 
+def sizes_of(images: Sequence[Tensor], samples: Samples = ()) -> Tensor:
+    """(B, 2) widths and heights. A sample with stored regions has only a stand-in image."""
+    shapes = [s.ori_shape for s in samples if "regions" in s] or [i.shape[1:] for i in images]
+    return torch.tensor([[width, height] for height, width in shapes], dtype=torch.float32)
+
+
 def truths_of(samples: Samples, phrases: PhraseBatch) -> Truths:
     """Annotated boxes, then crowds, in each image's own pixels."""
     place = {text: index for index, text in enumerate(phrases.texts)}

@@ -34,8 +34,11 @@ class ImageBatch(NamedTuple):
 
     def to_original(self, boxes: Tensor) -> Tensor:
         """From (B, R, 4) in ``pixels`` back to the original images, and inside them."""
-        original_sizes = (self.sizes / self.scales[:, 0, :2]).round()
-        return clip_boxes(boxes / self.scales, original_sizes)
+        return clip_boxes(boxes / self.scales, self.original_sizes())
+
+    def original_sizes(self) -> Tensor:
+        """(B, 2) width and height before resizing."""
+        return (self.sizes / self.scales[:, 0, :2]).round()
 
 
 class Regions(NamedTuple):

@@ -115,7 +115,7 @@ class PhraseIndex:
         self.inferencer, stored = model, model.stored
 
         model.model.require_linear("An index")
-        channels = model.model.region_pathway.out_channels
+        channels = model.model.out_channels
         fits = _MOST_REGIONS * Encoding("float16", channels).row_bytes <= _BYTES_PER_PHOTO
         default = "float16" if fits or known else "int8"  # format 1 does not name its encoding
         self._encoding = Encoding(known.get("encoding", default), channels)

@@ -19,6 +19,7 @@ from dbnet_mm.models import (
     PaddedSquarePreprocessor,
     TextEncoder,
 )
+from dbnet_mm.models.pretrained import towers_in
 from dbnet_mm.models.regions.roi_extractors import exportable
 from dbnet_mm.models.structures import ImageBatch
 from dbnet_mm.ops.boxes import Boxes
@@ -63,6 +64,7 @@ class _RegionEncoder(nn.Module):
             given = Boxes(boxes[None], torch.ones_like(boxes[None, :, 0]).bool())
         pixels = stand_in.flatten(4, 5).flatten(2, 3)
         regions = self.detector.encode_batch(batch._replace(pixels=pixels), given)
+        regions = self.detector.adapt(regions, batch.original_sizes(), given is not None)
         found, features = regions.boxes[0].clone(), regions.features[0]
         if isinstance(self.detector.preprocessing, PaddedSquarePreprocessor):  # some lie in padding
             found, features = found[regions.valid[0]], features[regions.valid[0]]
@@ -81,10 +83,11 @@ class _PhraseEncoder(nn.Module):
 
     def __init__(self, detector: DBNetDetector) -> None:
         super().__init__()
-        self.encoder, self.head = detector.text_encoder, detector.head
+        self.encoder, self.head, self.taught = detector.text_encoder, detector.head, detector.taught
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.head(self.encoder(tokens)))
+        text = self.encoder(tokens)
+        return tuple(self.taught(text, self.head) if self.taught else self.head(text))
 
 
 def _with_exportable_parts(detector: DBNetDetector) -> DBNetDetector:
@@ -189,6 +192,8 @@ def export(stored: StoredModel, folder: Path) -> None:
     require_new_folder(folder)
     detector = stored.build(precision="fp32").for_inference()
     detector.require_linear("An export")
+    for tower in towers_in(detector).values():  # a borrowed one cannot open while it is traced
+        tower.open()
     with atomic_folder(folder) as draft:
         _write_regions(detector, draft / REGIONS_FILE)
         _write_phrases(detector, draft / PHRASES_FILE)
@@ -204,5 +209,6 @@ def export(stored: StoredModel, folder: Path) -> None:
             "needs_boxes": detector.region_pathway.needs_boxes,
             "nms_iou": stored.card.nms_iou,
             "threshold": stored.card.threshold,
+            "classes": stored.card.classes,
         }
         write_json(draft / "export.json", settings)

@@ -72,7 +72,8 @@ def find_disagreement(detector: DBNetDetector, regions: Path, phrases: Path) -> 
         graph = _Graph(regions)
         faults = [_region_fault(detector, graph, *shape) for shape in _IMAGE_SHAPES]
         graph = _Graph(phrases)
-        faults += [_phrase_fault(detector, graph, texts) for texts in _PHRASE_LISTS]
+        lists = [*_PHRASE_LISTS, *([detector.taught.names[:8]] if detector.taught else [])]
+        faults += [_phrase_fault(detector, graph, texts) for texts in lists]
     except Exception as error:  # ONNX Runtime's errors have no base class of their own
         return f"it does not run ({str(error).strip().splitlines()[0]})"
     return next(filter(None, faults), None)

@@ -21,7 +21,8 @@ from dbnet_mm.models import DBNetDetector
 from dbnet_mm.models.building import build, parameters_on_meta
 from dbnet_mm.models.phrases.store import PhraseStore
 from dbnet_mm.models.postprocessing import DETECT_NMS_IOU
-from dbnet_mm.models.pretrained import PretrainedTower, towers_closed, weights_under
+from dbnet_mm.models.pretrained import towers_closed, towers_in, weights_under
+from dbnet_mm.models.regions.store import PhotoStore
 from dbnet_mm.storage.migrations import CARD_VERSION, migrate_card
 from dbnet_mm.storage.published import (
     DEFAULT_CARD,
@@ -58,6 +59,7 @@ class ModelCard(msgspec.Struct):
     calibration: dict[str, Any] | None = None  # how the threshold was chosen
     trained_on: list[str] = []  # marks of the annotation files, from cards of format 1
     trained_photos: str = ""  # digests of the photos, so that a test can leave them out
+    classes: list[str] = []  # what it was taught, and looks for unless it is given phrases
 
     @property
     def detect_threshold(self) -> float:
@@ -82,10 +84,14 @@ class StoredModel:
         content = read_tensors(self.weights_file) if self.weights_file else {}
         return content.get("state_dict", content)
 
-    def _weights_files(self) -> list[Path]:
-        if self.weights_file:
+    def _holds(self, part: str) -> bool:
+        """Whether the part's weights are in the model's own file, and not in published ones."""
+        return bool(self.weights_file) and part not in self.card.model.get("borrowed", ())
+
+    def _weights_files(self, part: str) -> list[Path]:
+        if self.weights_file and self._holds(part):
             return [self.weights_file]
-        return list(map(weights_file_of, pretrained_names(self.card.model)))
+        return list(map(weights_file_of, pretrained_names(self.card.model.get(part))))
 
     def fingerprint(self) -> str:
         """Identifies the weights and the settings that regions depend on, wherever they lie."""
@@ -96,7 +102,8 @@ class StoredModel:
             settings += json.dumps(
                 {**pathway, "towers": towers, "pretrained": None}, sort_keys=True
             )
-        return remembered_digest(settings, self._weights_files())
+        parts = ["region_pathway", *(["adapter"] if self.card.model.get("adapter") else [])]
+        return remembered_digest(settings, [f for p in parts for f in self._weights_files(p)])
 
     def load_into(self, detector: DBNetDetector) -> None:
         if self.weights_file:
@@ -126,10 +133,10 @@ class StoredModel:
         config = self.config() | {"precision": precision}
         with towers_closed(), parameters_on_meta() if self.weights_file else nullcontext():
             detector = build(config)
-        towers = {n: m for n, m in detector.named_modules() if isinstance(m, PretrainedTower)}
+        towers = towers_in(detector)
         weights = self.weights()
         for name, tower in towers.items():
-            own = weights_under(name, weights) if self.weights_file else None
+            own = weights_under(name, weights) if self._holds(name.partition(".")[0]) else None
             tower.when_opened(own, detector.prepare_part)
         if self.weights_file:
             in_towers = tuple(f"{name}." for name in towers)
@@ -138,15 +145,24 @@ class StoredModel:
             }
             load_weights(detector, rest, self.name)
         if any(name.startswith("text_encoder") for name in towers):
-            detector.text_encoder.store = PhraseStore(self._text_key(detector, device))
+            detector.text_encoder.store = PhraseStore(self._key("text_encoder", detector, device))
         return detector.to(device).for_inference()
 
-    def _text_key(self, detector: DBNetDetector, device: torch.device) -> str:
-        """All that an encoded phrase depends on, cheaply."""
-        bridge = getattr(detector.text_encoder, "bridge", None)
-        files = [*self._weights_files(), *([bridge.path] if bridge else [])]
-        facts = __version__, self.card.model["text_encoder"], detector.precision, device.type
-        return repr(facts) + stamp_of(files)
+    def _key(self, part: str, detector: DBNetDetector, device: torch.device) -> str:
+        """All that a part's output depends on, cheaply."""
+        bridge = getattr(detector.part(part), "bridge", None)
+        files = [*self._weights_files(part), *([bridge.path] if bridge else [])]
+        model = self.card.model
+        facts = __version__, model[part], model["preprocessing"], detector.precision, device.type
+        return json.dumps(facts, sort_keys=True) + stamp_of(files)
+
+    def attach_disk_caches(self, detector: DBNetDetector) -> None:
+        """Have the detector's borrowed parts keep what they encode, for the next run."""
+        device = detector.device
+        if "region_pathway" in detector.borrowed:
+            detector.photo_store = PhotoStore(self._key("region_pathway", detector, device))
+        if "text_encoder" in detector.borrowed:
+            detector.text_encoder.store = PhraseStore(self._key("text_encoder", detector, device))
 
 
 def _card(content: Any, origin: PathLike) -> ModelCard:
@@ -214,7 +230,7 @@ def save_model(folder: PathLike, detector: DBNetDetector, card: ModelCard) -> No
         except SafetensorError as error:
             raise OSError(f"{folder}: {error}") from error
         (draft / WEIGHTS_FILE).chmod((draft / CARD_FILE).stat().st_mode)  # it is made private
-        for part in _PARTS_WITH_FILES:
+        for part in set(_PARTS_WITH_FILES) - set(detector.borrowed):
             for name, content in getattr(detector, part).files().items():
                 (draft / part / name).parent.mkdir(parents=True, exist_ok=True)
                 (draft / part / name).write_bytes(content)

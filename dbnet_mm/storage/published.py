@@ -3,6 +3,7 @@
 from typing import Any
 
 from dbnet_mm.models.pretrained import OWL, OWLVIT_B32, SHIPPED
+from dbnet_mm.utils.files import read_json
 
 DEFAULT_MODEL = "owlvit-siglip2"  # an index keeps this name, so it must always mean these towers
 DEFAULT_CARD = SHIPPED / f"{DEFAULT_MODEL}.json"
@@ -12,6 +13,11 @@ _CLIP_COLOURS = {
     "mean": [255 * value for value in (0.48145466, 0.4578275, 0.40821073)],
     "std": [255 * value for value in (0.26862954, 0.26130258, 0.27577711)],
 }
+
+
+def default_model() -> dict[str, Any]:
+    """The default model's detector, for configs that build on it."""
+    return read_json(DEFAULT_CARD)["model"]
 
 
 def published_threshold(pretrained: str) -> float | None:

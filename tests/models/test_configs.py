@@ -14,8 +14,11 @@ from dbnet_mm.data.transforms import PackPhraseInputs
 from dbnet_mm.models import CharCNN, DynamicClassifierHead, ResNetBackbone, VGGBackbone
 from dbnet_mm.storage.published import published_model
 
+# The others need their data and hooks, and run whole in tests/apis/test_fine_tuning.py.
+CONFIGS = [path for path in sorted(ROOT.glob("configs/*.py")) if "finetune" not in path.stem]
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.py")), ids=lambda path: path.stem)
+
+@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
 def test_config_takes_a_step(path, tiny_owlvit):
     cfg = Config.fromfile(path)
     init_default_scope("mmdet")

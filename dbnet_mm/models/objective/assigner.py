@@ -64,12 +64,17 @@ class RegionTextAssigner:
         return torch.from_numpy(similar_pairs(phrases.texts, wanted, self.similarity_thr))
 
     @torch.no_grad()
-    def assign(self, regions: Boxes, truths: Truths, phrases: PhraseBatch) -> Tensor:
-        """Labels (B, T, R). Padding, and phrases not chosen for an image, are ignored."""
+    def assign(
+        self, regions: Boxes, truths: Truths, phrases: PhraseBatch, matched: Tensor | None = None
+    ) -> Tensor:
+        """Labels (B, T, R). Padding, and phrases not chosen for an image, are ignored.
+
+        ``matched`` (B, T, R) gives the positives, where a matcher has chosen them.
+        """
         device, count = regions.xyxy.device, len(phrases.texts)
         overlaps = pairwise_iou(truths.boxes, regions.xyxy)
         overlap = _largest_per_phrase(overlaps, truths.objects.valid, truths.phrases, count)
-        positive = overlap >= self.pos_iou_thr
+        positive = overlap >= self.pos_iou_thr if matched is None else matched
 
         coverage = pairwise_coverage(truths.boxes, regions.xyxy)
         crowds = truths.valid & truths.crowd

@@ -1,4 +1,4 @@
-"""The paper's weighted loss over region-phrase pairs (Eq. 10-13)."""
+"""Losses over region-phrase pairs: the paper's (Eq. 10-13), and a focal one."""
 
 from mmdet.registry import MODELS
 from torch import Tensor, nn
@@ -36,4 +36,33 @@ class WeightedPairLoss(nn.Module):
             "loss_pos": group(positive, own, 1.0),
             "loss_neg": group(negative, own, own.sum(1) / phrase_count),
             "loss_rest": group(negative, outside, outside.sum(1) / phrase_count),
+        }
+
+
+@MODELS.register_module()
+class FocalPairLoss(nn.Module):
+    """Focal loss (Lin et al., ICCV 2017) over all labelled pairs, by the number of positives.
+
+    The paper's loss weighs a few positives as much as all negatives, which pushes every likely
+    box to a score near 1. This one counts each pair once, so scores stay close to probabilities.
+
+    Args:
+        gamma: how much easy pairs are discounted. More makes the scores too modest.
+    """
+
+    def __init__(self, gamma: float = 1.0, loss_weight: float = 2.0) -> None:
+        super().__init__()
+        self.gamma, self.loss_weight = gamma, loss_weight
+
+    def forward(
+        self, logits: Tensor, labels: Tensor, own: Tensor, outside: Tensor
+    ) -> dict[str, Tensor]:
+        """As :class:`WeightedPairLoss`. The labels already say which phrases count."""
+        positive, negative = labels == POSITIVE, labels == NEGATIVE
+        wrong = logits.where(negative, -logits)  # the logit of the wrong answer
+        errors = F.softplus(wrong) * (self.gamma * F.logsigmoid(wrong)).exp()
+        scale = self.loss_weight / positive.sum().clamp(min=1)
+        return {
+            "loss_pos": scale * errors.where(positive, 0).sum(),
+            "loss_neg": scale * errors.where(negative, 0).sum(),
         }

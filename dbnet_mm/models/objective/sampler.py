@@ -22,6 +22,9 @@ class RegionTextSampler:
         num_outside: draws from the training phrases, by frequency. A batch shares them; repeats
             are merged, and an image's own phrases are not outside for it.
         use_batch_phrases: the other images' phrases count as outside too. They cost no encoding.
+        all_if_few: take all training phrases if they are at most ``num_outside``. Draws would
+            seldom make a rare class a negative.
+        all_regions: with a matcher, take every region, and only the matched ones as positives.
     """
 
     def __init__(
@@ -31,7 +34,10 @@ class RegionTextSampler:
         add_annotated: bool = True,
         num_outside: int = 100,
         use_batch_phrases: bool = False,
+        all_if_few: bool = False,
+        all_regions: bool = False,
     ) -> None:
+        self.all_if_few, self.all_regions = all_if_few, all_regions
         self.num_top, self.num_random, self.add_annotated = num_top, num_random, add_annotated
         self.num_outside, self.use_batch_phrases = num_outside, use_batch_phrases
         self._pool: tuple[Callable[[np.ndarray], list[str]], np.ndarray] | None = None
@@ -46,6 +52,10 @@ class RegionTextSampler:
         if self._pool is None:
             raise RuntimeError("Add TrainingStepHook to the hooks, or call set_phrase_pool first.")
         texts, cumulative = self._pool
+        if self.all_if_few:
+            present = np.flatnonzero(np.diff(cumulative, prepend=0))
+            if len(present) <= self.num_outside:
+                return texts(present)
         draws = torch.randint(int(cumulative[-1]), (self.num_outside,)).numpy()
         return texts(np.searchsorted(cumulative, draws, side="right"))
 
@@ -73,11 +83,17 @@ class RegionTextSampler:
             index = torch.cat([index, annotated.expand(len(index), -1)], 1)
         return index, take(torch.cat([proposals, truths], 1), index)
 
-    def sample_encoded_regions(self, regions: Regions, truths: Boxes) -> Regions:
-        """For regions that come with features: an annotated box takes the nearest one's."""
+    def sample_encoded_regions(
+        self, regions: Regions, truths: Boxes, matched: Tensor | None = None
+    ) -> Regions:
+        """For regions that come with features: an annotated box takes one region's.
+
+        That is the region at ``matched`` (B, G), or else the nearest.
+        """
         boxes = regions.boxes.detach()
+        matched = nearest_boxes(truths.xyxy, boxes) if matched is None else matched
         index, valid = self.sample_regions(regions.valid, truths.valid)
         itself = torch.arange(boxes.shape[1], device=index.device).expand(len(index), -1)
-        sources = take(torch.cat([itself, nearest_boxes(truths.xyxy, boxes)], 1), index)
+        sources = take(torch.cat([itself, matched], 1), index)
         boxes = take(torch.cat([boxes, truths.xyxy], 1), index)
         return Regions(boxes, take(regions.features, sources), valid)

@@ -1,0 +1,117 @@
+"""`train --data` and `test --data`, on the default model in small."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import options, run, write, write_tiles
+from safetensors.torch import load_file
+
+from dbnet_mm import PhraseIndex, PhraseInferencer
+from dbnet_mm.apis.data_options import DataOptions
+from dbnet_mm.apis.fine_tuning import fine_tuning_config
+from dbnet_mm.models import OwlViTRegionPathway
+from dbnet_mm.storage import model_folder, published
+from dbnet_mm.text.wordings import exported_tokenizer
+
+SHORT = {
+    "model__adapter__reads": "[(57,1.0)]",
+    "model__precision": "fp32",
+    "train_cfg__max_iters": 120,
+    "default_hooks__checkpoint__interval": 60,
+}
+
+
+@pytest.fixture(autouse=True)
+def small_default(grid_towers, monkeypatch):
+    for module in (published, model_folder):
+        monkeypatch.setattr(module, "DEFAULT_CARD", grid_towers)
+
+
+def test_a_model_learns_remembers_and_starts_at_once_the_second_time(capsys, monkeypatch):
+    data = write_tiles(Path("tiles"), {"train": 12, "valid": 10, "test": 4})
+    with (data / "valid/labels/12.txt").open("a") as labels:
+        labels.write("\n2 0.5 0.5 0.9 0.9")
+    assert run("train", "--data", data, *options(**SHORT)) == 0
+    printed = capsys.readouterr().out
+    assert "Classes without a training box, and so not learned: 'ghost'" in printed
+    assert " on 4 photos" in printed.partition("Final figures")[2]
+
+    model = Path("work_dirs/finetune/model")
+    assert json.loads((model / "model.json").read_text())["classes"] == ["red box", "blue tile"]
+    assert {name.partition(".")[0] for name in load_file(model / "model.safetensors")} == {
+        *("adapter", "head", "taught")
+    }
+    with monkeypatch.context() as patch:
+        patch.delattr(OwlViTRegionPathway, "encode_patches")
+        figures = {}
+        for name, flags in (("before", ()), ("after", ("--model", model))):
+            flags = *flags, "--json", f"{name}.json", *options(model__precision="fp32")
+            assert run("test", "--data", data, *flags) == 0
+            figures[name] = json.loads(Path(f"{name}.json").read_text())["coco"]["AP50"]
+        assert figures["before"] < 0.1 and figures["after"] > 0.5
+
+        again = "--data", data, "--work-dir", "again", *options(**SHORT)
+        assert run("train", *again, "--resume", "work_dirs/finetune/iter_60.pth") == 0
+        ends = [torch.load(f"{f}/iter_120.pth")["state_dict"] for f in ("again", model.parent)]
+        torch.testing.assert_close(*ends, atol=0, rtol=0)
+
+    photo = data / "test/images/22.png"
+    tuned, start = PhraseInferencer(model, precision="fp32"), PhraseInferencer(precision="fp32")
+    found = tuned(photo, top_k=1)[0]["detections"]
+    assert [d["phrase"] for d in found] == ["red box", "blue tile"]
+    for wording in ("A red box.", "red boxes"):
+        [same] = tuned(photo, wording, top_k=1)[0]["detections"]
+        assert same["score"] == pytest.approx(found[0]["score"], abs=1e-4)
+    untaught = [f.score(f.encode_regions(photo), f.encode_phrases("zq")) for f in (tuned, start)]
+    torch.testing.assert_close(*(logits.sort().values for logits in untaught), atol=1e-4, rtol=0)
+
+    index = PhraseIndex("index", tuned, regions=4)  # of 36: the taught objects must come first
+    index.update(photo.parent)
+    hits = {Path(hit["image"]).name: hit["box"] for hit in index.search("red box", top_k=4)}
+    assert hits["22.png"] == pytest.approx(found[0]["box"], abs=0.1)
+
+
+def test_descriptions_train_too_and_figures_without_test_photos_say_so(scenes, capsys):
+    splits = json.loads((scenes / "splits.json").read_text())
+    split_file = write(Path("splits.json"), {"train": splits["train"], "val": splits["val"]})
+    settings = options(**SHORT | {"train_cfg__max_iters": 2})
+    assert run("train", "--data", scenes, "--split-file", split_file, *settings) == 0
+    printed = capsys.readouterr().out
+    assert "ends after 8 of the 24 training photos" in printed
+    assert "There are no test photos" in printed
+    assert PhraseInferencer("work_dirs/finetune").classes == []
+
+
+def test_a_large_set_gets_a_longer_run(monkeypatch, scenes):
+    monkeypatch.setattr("dbnet_mm.apis.fine_tuning._LEAST_EPOCHS", 1000)
+    cfg = fine_tuning_config(DataOptions(str(scenes)))
+    assert (cfg.train_cfg.max_iters, cfg.train_cfg.val_interval) == (6000, 1200)
+    given = fine_tuning_config(DataOptions(str(scenes)), {"train_cfg.max_iters": 7})
+    assert given.train_cfg.max_iters == 7
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train"], "--data"),
+        (["test"], "--data"),
+        (["test", "my_model", "--data", "x"], "put --model before it"),
+        (["test", "dbnet_demo", "a", "--model", "b"], "once"),
+    ],
+)
+def test_what_is_missing_is_named(arguments, message, capsys):
+    assert run(*arguments) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_the_model_exports_with_its_classes():
+    runtime = pytest.importorskip("onnxruntime")
+    data = write_tiles(Path("tiles"), {"train": 4, "valid": 1})
+    assert run("train", "--data", data, *options(**SHORT | {"train_cfg__max_iters": 20})) == 0
+    assert run("export", "--model", "work_dirs/finetune", "--out", "out") == 0  # it checks itself
+    assert json.loads(Path("out/export.json").read_text())["classes"] == ["red box", "blue tile"]
+    tokens = exported_tokenizer("out")(["red boxes", "zq"])
+    weights, _ = runtime.InferenceSession("out/phrases.onnx").run(None, {"tokens": tokens})
+    assert weights[:, -64:].any(1).tolist() == [True, False]
