@@ -96,7 +96,7 @@ def _model_to_test(args: Namespace) -> str | None:
 def _test(parser: ArgumentParser) -> None:
     """Measure localization and detection."""
     flags.add_config(parser, "test --model on --data")
-    parser.add_argument("checkpoint", nargs="?", help="the same as --model")
+    flags.add_optional(parser, "checkpoint", "the same as --model")
     flags.add_model(parser)
     flags.add_data(parser)
     flags.add_proposals(parser)
@@ -109,7 +109,7 @@ def _test(parser: ArgumentParser) -> None:
     parser.add_argument("--json", metavar="FILE", help="write the figures")
     parser.add_argument("--results", metavar="DIR", help="write the official level_N.txt files")
     parser.add_argument("--out", metavar="FILE.pkl", help="write mmdet's pickle of predictions")
-    parser.add_argument("--show-dir", metavar="DIR", help="draw predictions with their truths")
+    parser.add_argument("--show-dir", metavar="DIR", help="draw found, missed and false boxes")
     parser.add_argument("--show", action="store_true", help="open those pictures in a viewer")
     parser.add_argument("--wait-time", type=float, default=2, metavar="SECONDS")
     parser.add_argument("--tta", action="store_true", help=argparse.SUPPRESS)

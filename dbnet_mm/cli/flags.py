@@ -65,11 +65,16 @@ def options(args: Namespace) -> dict[str, Any]:
     return parse_options(args.cfg_options)
 
 
+def add_optional(parser: ArgumentParser, name: str, help: str) -> None:
+    """A positional that may be left out. With nargs="?", it could not follow a flag."""
+    parser.add_argument(name, metavar=f"[{name}]", help=help).required = False
+
+
 def add_config(parser: ArgumentParser, without: str | None = None) -> None:
     """``without`` makes it optional, and says what happens then."""
     text = "a config file, or the name of a shipped one"
     if without:
-        parser.add_argument("config", nargs="?", help=f"{text}; without one, {without}")
+        add_optional(parser, "config", f"{text}; without one, {without}")
     else:
         parser.add_argument("config", help=text)
     add_options(parser)
@@ -118,8 +123,8 @@ def precision(args: Namespace) -> str:
     return "fp32" if args.fp32 else "auto"
 
 
-def inferencer(args: Namespace) -> "PhraseInferencer":
+def inferencer(args: Namespace, tiles: int | None = None) -> "PhraseInferencer":
     from dbnet_mm.inference.inferencer import PhraseInferencer
 
     import_modules(args.imports)
-    return PhraseInferencer(args.model, args.device, precision(args))
+    return PhraseInferencer(args.model, args.device, precision(args), tiles=tiles)

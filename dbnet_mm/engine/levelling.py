@@ -57,30 +57,39 @@ def _bias_change(model: DBNetDetector, judge: Judge, threshold_rise: float) -> T
     return fit_rises(inputs[: len(known)], threshold_rise - risen, inputs[len(known) :])
 
 
+def _changes(model: DBNetDetector, judge: Judge, rise: float) -> list[tuple[Tensor, Tensor]]:
+    """The tensors to change for a threshold that has risen by this logit, and what to add."""
+    head = model.head
+    if model.taught and "head" in model.frozen:  # no other phrase has moved at all
+        return [(model.taught.others, rise - model.taught.others)]
+    if not (isinstance(head, DynamicClassifierHead) and head.rehearsal and head.bias_map):
+        return []
+    was_training = model.training
+    change = _bias_change(model.eval(), judge, rise)
+    model.train(was_training)
+    if change is None:
+        return []
+    return [(head.bias_map.weight.data, change[:-1]), (head.bias_map.bias.data, change[-1])]
+
+
 @contextmanager
 def levelled(
     model: DBNetDetector, judge: Judge, threshold: float | None, published: float | None
 ) -> Iterator[None]:
     """Inside, untaught phrases find at ``threshold`` about what they found at ``published``.
 
-    The data's own phrases keep their scores. Only a head with ``retention`` is changed.
+    The data's own phrases keep their scores. Only a head with ``retention``, or a frozen one
+    under taught classes, is levelled.
     """
-    head, change = model.head, None
-    rehearses = isinstance(head, DynamicClassifierHead) and head.rehearsal and head.bias_map
-    if rehearses and threshold and published:
+    changes = []
+    if threshold and published:
         old, new = torch.tensor([published, threshold], dtype=torch.float64).logit().tolist()
-        was_training = model.training
-        change = _bias_change(model.eval(), judge, new - old)
-        model.train(was_training)
-    if change is None:
-        yield
-        return
-    layer: Any = head.bias_map
-    weight, bias = layer.weight.data.clone(), layer.bias.data.clone()
-    layer.weight.data += change[:-1].to(weight)
-    layer.bias.data += change[-1].to(bias)
+        changes = _changes(model, judge, new - old)
+    before = [values.clone() for values, _ in changes]
+    for values, change in changes:
+        values += change.to(values)
     try:
         yield
     finally:  # training goes on from its own weights
-        layer.weight.data.copy_(weight)
-        layer.bias.data.copy_(bias)
+        for (values, _), own in zip(changes, before, strict=True):
+            values.copy_(own)

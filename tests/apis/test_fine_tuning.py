@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import options, run, write, write_tiles
 from safetensors.torch import load_file
+from scipy.special import logit
 
 from dbnet_mm import PhraseIndex, PhraseInferencer
 from dbnet_mm.apis.data_options import DataOptions
@@ -52,7 +53,7 @@ def test_a_model_learns_remembers_and_starts_at_once_the_second_time(capsys, mon
             figures[name] = json.loads(Path(f"{name}.json").read_text())["coco"]["AP50"]
         assert figures["before"] < 0.1 and figures["after"] > 0.5
 
-        again = "--data", data, "--work-dir", "again", *options(**SHORT)
+        again = "work_dirs/finetune/dbnet_finetune.py", "--work-dir", "again"  # as it was dumped
         assert run("train", *again, "--resume", "work_dirs/finetune/iter_60.pth") == 0
         ends = [torch.load(f"{f}/iter_120.pth")["state_dict"] for f in ("again", model.parent)]
         torch.testing.assert_close(*ends, atol=0, rtol=0)
@@ -64,7 +65,11 @@ def test_a_model_learns_remembers_and_starts_at_once_the_second_time(capsys, mon
     for wording in ("A red box.", "red boxes"):
         [same] = tuned(photo, wording, top_k=1)[0]["detections"]
         assert same["score"] == pytest.approx(found[0]["score"], abs=1e-4)
-    untaught = [f.score(f.encode_regions(photo), f.encode_phrases("zq")) for f in (tuned, start)]
+    assert abs(tuned.threshold - start.threshold) > 0.01
+    untaught = [  # how far each region is above the threshold
+        f.score(f.encode_regions(photo), f.encode_phrases("zq")) - logit(f.threshold)
+        for f in (tuned, start)
+    ]
     torch.testing.assert_close(*(logits.sort().values for logits in untaught), atol=1e-4, rtol=0)
 
     index = PhraseIndex("index", tuned, regions=4)  # of 36: the taught objects must come first
@@ -98,7 +103,7 @@ def test_a_large_set_gets_a_longer_run(monkeypatch, scenes):
         (["train"], "--data"),
         (["test"], "--data"),
         (["test", "my_model", "--data", "x"], "put --model before it"),
-        (["test", "dbnet_demo", "a", "--model", "b"], "once"),
+        (["test", "dbnet_demo", "--model", "b", "a"], "once"),
     ],
 )
 def test_what_is_missing_is_named(arguments, message, capsys):

@@ -50,6 +50,7 @@ class TaughtClasses(nn.Module):
     """
 
     keys: Tensor
+    others: Tensor
 
     def __init__(
         self,
@@ -63,6 +64,7 @@ class TaughtClasses(nn.Module):
             raise InputError("model.taught.names must list the classes, or use `dbnet-mm train`.")
         self.names, self.region_channels = list(names), region_channels
         self.register_buffer("keys", torch.zeros(len(names), FORMS, text_channels))
+        self.register_buffer("others", torch.zeros(()))  # added to the logits of all other phrases
         self.gains = nn.Parameter(torch.ones(len(names)))
         self.weights = nn.Parameter(torch.zeros(len(names), learns or region_channels))
         self.biases = nn.Parameter(torch.zeros(len(names)))
@@ -100,7 +102,7 @@ class TaughtClasses(nn.Module):
         learned = F.pad(self.weights[classes], (self.region_channels - self.weights.shape[1], 0))
         return Classifiers(
             gains[:, None] * weights + learned * is_taught[:, None],
-            gains * own.biases + self.biases[classes] * is_taught,
+            gains * own.biases + torch.where(is_taught, self.biases[classes], self.others),
         )
 
 
