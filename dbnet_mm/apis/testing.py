@@ -237,7 +237,8 @@ def run_test(
         log_data(runner, table, tested.images)
         runner.logger.info(f"Testing {model.name} on {len(tested):,} images ({tested.split})")
         if outputs.pictures or outputs.show:
-            hook = ResultPictureHook(outputs.pictures, outputs.show, outputs.wait_time)
+            threshold = model.card.detect_threshold
+            hook = ResultPictureHook(outputs.pictures, threshold, outputs.show, outputs.wait_time)
             runner.register_hook(hook)
         if outputs.pickle:
             from mmdet.evaluation import DumpDetResults

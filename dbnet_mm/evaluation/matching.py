@@ -228,3 +228,17 @@ def match_image(queries: ImageQueries, detections: Detections) -> Matches:
     keep = ~_in_crowds(detections, _boxes_by_query(queries, queries.box_crowd))
     keep[matches.hits] = True
     return _keep_detections(matches, keep)
+
+
+def judge_boxes(
+    queries: ImageQueries, detections: Detections, threshold: float
+) -> tuple[np.ndarray, Ragged]:
+    """For a picture: which detections (N,) are false at this IoU, and each query's missed boxes."""
+    truths = _boxes_by_query(queries, ~queries.box_crowd)
+    candidates = _Candidates(detections, truths)
+    is_missed = _merge_duplicates(candidates, truths)
+    ious, preferred = candidates.preferences(is_missed)
+    is_hit = _true_flags(ious, preferred)[:, DETECTION_IOUS.index(threshold)]
+    is_false = ~_in_crowds(detections, _boxes_by_query(queries, queries.box_crowd))
+    is_false[candidates.rows[is_hit]] = is_missed[preferred[is_hit]] = False
+    return is_false, Ragged(truths.values[is_missed], offsets_of(is_missed)[truths.offsets])

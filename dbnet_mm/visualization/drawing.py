@@ -31,6 +31,7 @@ class Mark(NamedTuple):
     colour: int = 0  # index into the palette
     dashed: bool = False
     bold: bool = False  # to be seen in a thumbnail
+    crossed: bool = False
 
 
 @lru_cache
@@ -99,6 +100,9 @@ def draw_marks(image: np.ndarray, marks: Sequence[Mark], side: int | None = None
             _dashed(draw, box, colour, line)
         else:
             draw.rectangle(box, outline=colour, width=2 * line if mark.bold else line)
+        if mark.crossed:
+            draw.line(box, colour, max(line // 2, 1))
+            draw.line((box[0], box[3], box[2], box[1]), colour, max(line // 2, 1))
     taken: list[Rectangle] = []
     for mark, box in zip(marks, boxes, strict=True):
         if mark.label:
@@ -119,7 +123,7 @@ def with_text(picture: Image.Image, lines: Sequence[tuple[str, int | None]]) -> 
     sheet.paste(picture)
     draw = ImageDraw.Draw(sheet)
     for index, (row, colour) in enumerate(rows):
-        fill = "black" if colour is None else PALETTE[colour]
+        fill = "black" if colour is None else PALETTE[colour % len(PALETTE)]
         draw.text((picture.width + 12, 8 + 20 * index), row, fill, font(15))
     return sheet
 
