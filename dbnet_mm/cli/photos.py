@@ -12,6 +12,7 @@ from dbnet_mm.cli import flags
 from dbnet_mm.utils.errors import InputError, import_modules, require_extra
 
 if TYPE_CHECKING:
+    from dbnet_mm.inference.inferencer import PhraseInferencer
     from dbnet_mm.search.index import PhraseIndex, Update
 
 _INDEX_MODEL = "the index's, else that of detect"
@@ -60,15 +61,37 @@ def _phrases(args: Namespace) -> list[str]:
             inputs.refuse_list(phrase, f"Repeat {flag} for each.")
     listed = inputs.read_phrases(args.texts_file) if args.texts_file else []
     texts = inputs.checked_phrases([*args.text, *listed])
-    if not texts and (args.texts_file or not args.model):
+    if not texts and (args.texts_file or not (args.model or args.examples)):
         raise InputError(_NO_PHRASE)
     return list(dict.fromkeys(texts))
+
+
+def _taught_inferencer(args: Namespace) -> "PhraseInferencer":
+    """The model with any ``--examples``, which is saved if that was asked for."""
+    if not args.examples:
+        if args.save or args.example_images:
+            raise InputError("--save and --images go with --examples.")
+        return flags.inferencer(args)
+    from dbnet_mm.data.tables.cache import describe, open_table
+    from dbnet_mm.utils.outputs import check_output_folder, require_new_folder
+
+    if args.save:
+        require_new_folder(args.save)
+        check_output_folder(args.save)
+    table = open_table(args.examples, args.example_images)
+    _note(f"{describe(table)}\nThe boxes of every split are examples.")
+    inferencer = flags.inferencer(args, tiles=args.tiles)
+    inferencer.teach_from(table)
+    if args.save:
+        inferencer.save(args.save)
+        _note(f"The model is in {args.save}")
+    return inferencer
 
 
 def _detect(parser: ArgumentParser) -> None:
     """Find phrases in photos."""
     add = parser.add_argument
-    add("images", nargs="+", type=_path, metavar="IMAGE", help="files or folders")
+    add("images", nargs="*", type=_path, metavar="IMAGE", help="files or folders")
     add(
         "--text",
         action="append",
@@ -77,6 +100,9 @@ def _detect(parser: ArgumentParser) -> None:
         help="repeatable; default: the model's classes",
     )
     add("--texts-file", type=_path, metavar="FILE", help="one phrase a line")
+    add("--examples", type=_path, metavar="SOURCE", help="a dataset whose labels become classes")
+    add("--images", dest="example_images", metavar="DIR", help="its photos, if they are elsewhere")
+    add("--save", type=_path, metavar="DIR", help="write the model with those classes")
     _add_not(parser)
     add("--threshold", type=float, help="the least score; default: the model's own")
     add("--top-k", type=flags.positive_int, metavar="K", help="the best K boxes of each phrase")
@@ -103,10 +129,16 @@ def _detect(parser: ArgumentParser) -> None:
         outputs = Outputs(args.out_dir, args.json, args.labels, args.format or "coco")
         options = Options(**{field.name: getattr(args, field.name) for field in fields(Options)})
         skipped: Counter[str] = Counter()
-        images = list_images(args.images, options.exclude, outputs, skipped)
+        if not (args.images or args.save):
+            raise InputError("Name the photos or folders to look at.")
+        images = list_images(args.images, options.exclude, outputs, skipped) if args.images else []
         outputs.check(images)
-        inferencer = flags.inferencer(args)
-        if not (texts := texts or inferencer.classes):
+        inferencer = _taught_inferencer(args)
+        if not images:
+            return 0
+        if args.examples or not texts:
+            texts = list(dict.fromkeys([*inferencer.classes, *texts]))
+        if not texts:
             raise InputError(_NO_PHRASE)
         failures = detect(inferencer, images, texts, options, outputs, skipped)
         _note(describe_skipped(skipped))

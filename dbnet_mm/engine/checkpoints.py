@@ -14,7 +14,7 @@ from mmengine.runner import CheckpointLoader, Runner
 from torch import nn
 
 from dbnet_mm.engine.loop import detector_of
-from dbnet_mm.engine.provenance import card_of, remember_start, trained_digests
+from dbnet_mm.engine.provenance import card_of, remember_start
 from dbnet_mm.engine.work_folder import (
     POINTER_FILE,
     SAFE_SCHEME,
@@ -23,7 +23,7 @@ from dbnet_mm.engine.work_folder import (
     take_over,
 )
 from dbnet_mm.storage.migrations import migrate_card
-from dbnet_mm.storage.model_folder import CARD_KEY, ModelCard, open_model
+from dbnet_mm.storage.model_folder import CARD_KEY, ModelCard, open_model, trained_digests
 from dbnet_mm.utils.errors import InputError, TrainingDiverged
 from dbnet_mm.utils.files import atomic_file
 from dbnet_mm.utils.weights import check_fit, read_tensors

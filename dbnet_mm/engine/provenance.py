@@ -1,7 +1,5 @@
 """Which photos a model was trained on, so that no test takes them for unseen ones."""
 
-import base64
-import binascii
 import hashlib
 import json
 from typing import Any
@@ -10,23 +8,9 @@ import numpy as np
 from mmengine.runner import Runner
 
 from dbnet_mm.data.tables.table import PhraseTable
-from dbnet_mm.storage.model_folder import ModelCard, open_model
-from dbnet_mm.utils.errors import InputError
+from dbnet_mm.storage.model_folder import ModelCard, open_model, pack_digests, trained_digests
 
 _STARTING_CARD = "dbnet_mm/starting_card"
-_DIGEST = np.dtype("<u8")
-
-
-def pack_digests(digests: np.ndarray) -> str:
-    """A set of photos as text, at 11 characters a photo. Unreadable ones have the digest 0."""
-    return base64.b64encode(np.unique(digests[digests != 0]).astype(_DIGEST).tobytes()).decode()
-
-
-def trained_digests(card: ModelCard) -> np.ndarray:
-    try:
-        return np.frombuffer(base64.b64decode(card.trained_photos, validate=True), _DIGEST)
-    except (binascii.Error, ValueError):
-        raise InputError("The model's list of trained_photos is damaged.") from None
 
 
 def trained_mask(table: PhraseTable, card: ModelCard) -> np.ndarray:

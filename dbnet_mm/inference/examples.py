@@ -1,19 +1,21 @@
 """Classifiers from example boxes. An example then works wherever a phrase does.
 
-Shapes: E examples, N background regions, R regions, D channels.
+Shapes: K kinds of thing, E examples of one, N background regions, R regions, D channels.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dbnet_mm.inference import inputs
-from dbnet_mm.inference.inferencer import PhraseInferencer
 from dbnet_mm.inference.inputs import ImageLike
 from dbnet_mm.models.structures import Classifiers, Regions
 from dbnet_mm.utils.errors import InputError
+
+if TYPE_CHECKING:
+    from dbnet_mm.inference.inferencer import PhraseInferencer
 
 _SHRINKAGE = 10.0  # mean eigenvalues added to the background's covariance
 _MAX_BACKGROUND = 2000
@@ -25,29 +27,52 @@ _SUBJECT_CANDIDATES = 3
 _SURROUNDINGS = 200
 
 
+class Background:
+    """Any regions at all (N, D); they may include the things that are looked for.
+
+    They show what all regions share and how they commonly vary. Neither should count as likeness.
+    """
+
+    def __init__(self, features: Tensor) -> None:
+        self.rows = slice(None, None, -(-len(features) // _MAX_BACKGROUND))
+        sample = features[self.rows].float()
+        self.mean = sample.mean(0)
+        self._spread = spread = sample - self.mean
+        ridge = _SHRINKAGE * spread.square().sum() / spread.shape[1] + 1e-6
+        self._gram = spread @ spread.T + ridge * torch.eye(len(spread), device=spread.device)
+
+    def fit(self, values: Tensor) -> Tensor:
+        """Weights (K, D) that predict ``values`` (K, n) of the ``rows``, by ridge regression."""
+        return torch.linalg.solve(self._gram, values.T).T @ self._spread
+
+    def likeness(self, examples: Tensor) -> Tensor:
+        """Linear discriminants (K, D), which rise by 1 from the mean region to each of (K, D)."""
+        offsets = examples.float() - self.mean
+        # (covariance + ridge)^-1 offset, up to a factor, solved in N unknowns and not in D.
+        directions = offsets - self.fit(offsets @ self._spread.T)
+        return directions / (directions * offsets).sum(1, keepdim=True).clamp(min=1e-12)
+
+
+def classifiers_like(examples: Sequence[Tensor], background: Background) -> Classifiers:
+    """A classifier for each set of examples (E, D). Its logit is 0 for a fair match."""
+    likeness = background.likeness(torch.stack([own.float().mean(0) for own in examples]))
+    # The mean of more examples has fewer traits of its own, so a new one comes closer to it.
+    counts = likeness.new_tensor([len(own) for own in examples])
+    midpoints = _MIDPOINT * counts / (1 + _MIDPOINT * (counts - 1))
+    return Classifiers(_GAIN * likeness, -_GAIN * (likeness @ background.mean + midpoints))
+
+
 def classifier_from_examples(
     examples: Tensor, background: Tensor, name: Classifiers | None = None
 ) -> Classifiers:
-    """One classifier for regions like ``examples`` (E, D), by linear discriminant analysis.
+    """One classifier for regions like ``examples`` (E, D), among regions like ``background``.
 
-    ``background`` (N, D) is any regions at all; it may include other such things. It shows what
-    all regions share and how they commonly vary, and neither should count as likeness.
     ``name`` is the classifier of a phrase for the thing, if there is one.
     """
-    background = background[:: -(-len(background) // _MAX_BACKGROUND)].float()
-    mean = background.mean(0)
-    spread, offset = background - mean, examples.float().mean(0) - mean
-    # (covariance + ridge)^-1 offset, up to a factor, solved in N unknowns and not in D.
-    ridge = _SHRINKAGE * spread.square().sum() / spread.shape[1] + 1e-6
-    gram = spread @ spread.T + ridge * torch.eye(len(spread), device=spread.device)
-    direction = offset - spread.T @ torch.linalg.solve(gram, spread @ offset)
-    # Likeness is 0 for the mean region and 1 for the mean example.
-    likeness = direction / (direction @ offset).clamp(min=1e-12)
-    weights, bias = _GAIN * likeness, -_GAIN * (likeness @ mean + _MIDPOINT)
-    if name is not None:
-        weights = weights + _NAME_WEIGHT * name.weights[0]
-        bias = bias + _NAME_WEIGHT * name.biases[0]
-    return Classifiers(weights[None], bias[None])
+    weights, biases = classifiers_like([examples], Background(background))
+    if name is None:
+        return Classifiers(weights, biases)
+    return Classifiers(weights + _NAME_WEIGHT * name.weights, biases + _NAME_WEIGHT * name.biases)
 
 
 class Example(NamedTuple):
@@ -71,7 +96,7 @@ def _main_subject(regions: Regions) -> int:
 
 
 def find_example(
-    inferencer: PhraseInferencer,
+    inferencer: "PhraseInferencer",
     image: ImageLike,
     box: Sequence[float] | None = None,
     phrase: str | None = None,

@@ -8,25 +8,31 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
+from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dbnet_mm.data.tables.cache import open_table
+from dbnet_mm.data.tables.table import PhraseTable
 from dbnet_mm.inference import inputs, rivalry, tiling
 from dbnet_mm.inference.batches import map_batches
 from dbnet_mm.inference.folders import FURTHER_PAGES, RAW_FILES, describe_skipped
 from dbnet_mm.inference.inputs import Images, Source
 from dbnet_mm.inference.options import Options
+from dbnet_mm.inference.teaching import Lessons, Shown, shown_boxes, shown_crop, shown_in
+from dbnet_mm.models import ConvRegionPathway
 from dbnet_mm.models.phrases.cache import CopyableLock
 from dbnet_mm.models.postprocessing import Selection
 from dbnet_mm.models.structures import Classifiers, Regions
-from dbnet_mm.ops.boxes import clip_boxes, pad_boxes
+from dbnet_mm.ops.boxes import clip_boxes, nearest_boxes, pad_boxes
 from dbnet_mm.storage.model_folder import open_model
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import PathLike
 from dbnet_mm.utils.images import ImageError, Photo
+from dbnet_mm.utils.outputs import require_new_folder
 
 _LEAST_DECODED_SIDE = 1500  # of a tile: about twice what the networks read
 
@@ -96,6 +102,7 @@ class PhraseInferencer:
         device: by default the GPU, if there is one.
         precision: the number format. 'auto' is the fastest for the hardware; or 'bf16', 'fp32'.
         batch_size: images encoded at a time.
+        examples: a dataset folder or annotation file, for :meth:`teach_from`.
         options: defaults for every call, which may override them:
 
             - ``threshold``: the least score; by default the model's own.
@@ -114,6 +121,7 @@ class PhraseInferencer:
         device: str | None = None,
         precision: str = "auto",
         batch_size: int | None = None,
+        examples: PathLike | None = None,
         **options: Any,
     ) -> None:
         self.options = Options(**options)
@@ -123,11 +131,71 @@ class PhraseInferencer:
         self.batch_size = batch_size or (1 if self.device.type == "cpu" else 16)
         self.threshold = self.stored.card.detect_threshold
         self._encoding_images = CopyableLock()  # one batch already takes every core
+        self._lessons = Lessons(self.model, self.threshold)
+        if examples is not None:
+            self.teach_from(examples)
 
     @property
     def classes(self) -> list[str]:
         """What the model was taught, and looks for unless it is given phrases."""
-        return list(self.stored.card.classes)
+        return list(dict.fromkeys([*self.stored.card.classes, *self._lessons.examples]))
+
+    def teach(self, label: str, images: Images, boxes: Any = None) -> None:
+        """Make ``label`` a class, from examples of it. Later calls add to earlier ones.
+
+        Args:
+            boxes: (N, 4) for each image; other such things in it may be left out. Without boxes,
+                each image is a crop that shows the thing alone.
+        """
+        self.encode_phrases([label])  # refuses what the model cannot read
+        jobs = _jobs(inputs.expand_images(images, self.options.exclude), [], boxes)
+        photos = ((self.decode(job.source), job.boxes) for job in jobs)
+        self._learn(
+            shown_crop(photo, label) if own is None else shown_boxes(photo, own, label)
+            for photo, own in photos
+            if own is None or len(own)
+        )
+
+    def teach_from(self, source: PathLike | PhraseTable) -> None:
+        """:meth:`teach` each label of a dataset folder or annotation file, from all its boxes."""
+        table = source if isinstance(source, PhraseTable) else open_table(source)
+        self.model.require_readable(list(table.phrases))
+        self._learn(shown_in(table, _LEAST_DECODED_SIDE * (self.options.tiles or 1)))
+        shown = table.image_digests[table.object_rows(table.split_images("all"))[1]]
+        self._lessons.digests = np.union1d(self._lessons.digests, shown)
+
+    def _encode_example(self, shown: Shown) -> tuple[Sequence[str], Tensor, Regions]:
+        """The labels, their features (E, D), and the photo's regions."""
+        pathway = self.model.region_pathway
+        if isinstance(pathway, ConvRegionPathway):  # it describes any box exactly
+            given = self.encode_photos([shown.photo], [shown.boxes])
+            regions = given if pathway.needs_boxes else self.encode_photos([shown.photo])
+            return shown.labels, given.features[0], regions
+        regions = self.encode_photos([shown.photo])
+        boxes = regions.boxes.new_tensor(shown.boxes)[None]
+        nearest = nearest_boxes(boxes, regions.boxes * regions.valid[..., None])
+        return shown.labels, regions.features[0, nearest[0]], regions
+
+    def _learn(self, photos: Iterable[Shown]) -> None:
+        """All of the examples are learned or, if one fails, none."""
+        self.model.require_linear("Teaching by example")
+        with self._encoding_images:
+            lessons = self._lessons.copy()
+            self.model.photo_store = self.stored.photo_store(self.model)
+            try:
+                for shown in photos:
+                    lessons.add(*self._encode_example(shown))
+            finally:
+                self.model.photo_store = None
+            if lessons.count == self._lessons.count:
+                raise InputError("There is no example: give at least one box in a readable photo.")
+            self.model.taught, self._lessons = lessons.classes(), lessons
+            self.model.phrase_cache.clear()
+
+    def save(self, folder: PathLike) -> None:
+        """Write the model, with what it was taught, as a new model folder."""
+        require_new_folder(path := Path(folder).expanduser())
+        self._lessons.save(self.stored, self.classes, path)
 
     def _with(self, **overrides: Any) -> Options:
         return replace(self.options, **{k: v for k, v in overrides.items() if v is not None})

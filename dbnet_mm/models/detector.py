@@ -156,7 +156,8 @@ class DBNetDetector(BaseModel):
         except AttributeError as error:
             raise InputError(f"The model has no part {name!r}: {error}.") from None
 
-    def _autocast(self) -> AbstractContextManager:
+    def autocast(self) -> AbstractContextManager:
+        """Within it, the parts compute in the model's number format."""
         return autocast(self.precision, self.device)
 
     def for_inference(self) -> "DBNetDetector":
@@ -212,7 +213,7 @@ class DBNetDetector(BaseModel):
 
     def encode_batch(self, batch: ImageBatch, boxes: Boxes | None = None) -> Regions:
         """The pathway's work. Boxes, in and out, are in the original images' pixels."""
-        with self._autocast():
+        with self.autocast():
             regions = self.region_pathway(batch, boxes and batch.to_resized(boxes))
         return regions._replace(boxes=boxes.xyxy if boxes else batch.to_original(regions.boxes))
 
@@ -234,7 +235,7 @@ class DBNetDetector(BaseModel):
         return self.taught(text, self.head) if self.taught else self.head(text)
 
     def _encode_afresh(self, phrases: Sequence[str]) -> EncodedPhrases:
-        with self._autocast():
+        with self.autocast():
             return self.classifiers_of(self.text_encoder.encode_phrases(phrases, self.device))
 
     def encode_phrases(self, phrases: Sequence[str]) -> EncodedPhrases:
@@ -301,7 +302,7 @@ class DBNetDetector(BaseModel):
         if self.adapter or self.sampler.all_regions:
             raise InputError("An adapter, and all_regions, need a model.train_cfg.matcher.")
         regions, truths, losses = self._training_regions(inputs, samples, truths)
-        with self._autocast():
+        with self.autocast():
             losses |= self.head.auxiliary_losses(self.text_encoder, regions)
         classifiers = self._encode_afresh(phrases.texts)
         # Labelling comes last: its METEOR runs on the CPU, and by now a GPU has its work queued.
@@ -335,7 +336,7 @@ class DBNetDetector(BaseModel):
         if self.adapter:
             losses["loss_object"] = self.adapter.loss(regions, labels)
         own = regions._replace(features=regions.features[..., : self.region_pathway.out_channels])
-        with self._autocast():
+        with self.autocast():
             losses |= self.head.auxiliary_losses(self.text_encoder, own)
         return self.head.losses(classifiers, regions, labels, phrases) | losses
 
@@ -349,7 +350,7 @@ class DBNetDetector(BaseModel):
         truths = truths._replace(boxes=truths.boxes * batch.scales)
         given = unpack.proposals_of(samples)
         proposals = batch.to_resized(pad_boxes(given)) if given else None
-        with self._autocast():
+        with self.autocast():
             regions, losses = self.region_pathway.training_regions(
                 batch, proposals, truths.objects, self.sampler
             )

@@ -4,6 +4,8 @@ A model folder has ``model.safetensors`` and ``model.json``. Loading runs no cod
 builds only types that are registered already.
 """
 
+import base64
+import binascii
 import json
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -46,6 +49,7 @@ from dbnet_mm.utils.weights import (
 
 CARD_FILE = "model.json"
 CARD_KEY = "dbnet_mm"  # in a checkpoint's meta
+_DIGEST = np.dtype("<u8")
 _PARTS_WITH_FILES = ("region_pathway", "text_encoder")
 
 
@@ -65,6 +69,18 @@ class ModelCard(msgspec.Struct):
     def detect_threshold(self) -> float:
         """The score from which a box counts as found: 0.5 for a model that was not calibrated."""
         return 0.5 if self.threshold is None else self.threshold
+
+
+def pack_digests(digests: np.ndarray) -> str:
+    """A set of photos as text, at 11 characters a photo. Unreadable ones have the digest 0."""
+    return base64.b64encode(np.unique(digests[digests != 0]).astype(_DIGEST).tobytes()).decode()
+
+
+def trained_digests(card: ModelCard) -> np.ndarray:
+    try:
+        return np.frombuffer(base64.b64decode(card.trained_photos, validate=True), _DIGEST)
+    except (binascii.Error, ValueError):
+        raise InputError("The model's list of trained_photos is damaged.") from None
 
 
 @dataclass(frozen=True)
@@ -158,11 +174,17 @@ class StoredModel:
 
     def attach_disk_caches(self, detector: DBNetDetector) -> None:
         """Have the detector's borrowed parts keep what they encode, for the next run."""
-        device = detector.device
         if "region_pathway" in detector.borrowed:
-            detector.photo_store = PhotoStore(self._key("region_pathway", detector, device))
+            detector.photo_store = self.photo_store(detector)
         if "text_encoder" in detector.borrowed:
-            detector.text_encoder.store = PhraseStore(self._key("text_encoder", detector, device))
+            key = self._key("text_encoder", detector, detector.device)
+            detector.text_encoder.store = PhraseStore(key)
+
+    def photo_store(self, detector: DBNetDetector) -> PhotoStore | None:
+        """The cache of encoded photos, if the region pathway is a published one."""
+        if self._holds("region_pathway"):
+            return None
+        return PhotoStore(self._key("region_pathway", detector, detector.device))
 
 
 def _card(content: Any, origin: PathLike) -> ModelCard:

@@ -12,8 +12,8 @@ from short_runs import config, measure, train, write_odvg
 
 from dbnet_mm.apis.testing import held_out_split
 from dbnet_mm.data.tables.cache import open_table
-from dbnet_mm.engine.provenance import pack_digests, trained_digests, trained_mask
-from dbnet_mm.storage.model_folder import ModelCard
+from dbnet_mm.engine.provenance import trained_mask
+from dbnet_mm.storage.model_folder import ModelCard, pack_digests, trained_digests
 
 LEFT_OUT = "photos that the model was trained on, left out"
 

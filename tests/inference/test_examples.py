@@ -13,7 +13,7 @@ def test_a_classifier_by_hand():
     given = torch.tensor([[59.0, 1], [59, 105]])  # their mean is (58, 52) from the background's
     weights, biases = examples.classifier_from_examples(given, BACKGROUND)
     assert weights[0].tolist() == pytest.approx([0.1, 0.1], abs=1e-5)
-    assert biases.item() == pytest.approx(-0.2 - 11 * 0.33, abs=1e-5)
+    assert biases.item() == pytest.approx(-0.2 - 11 * 0.66 / 1.33, abs=1e-5)
 
     name = Classifiers(torch.tensor([[1.0, 0]]), torch.tensor([5.0]))
     named = examples.classifier_from_examples(given, BACKGROUND, name)
