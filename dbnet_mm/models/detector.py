@@ -291,7 +291,7 @@ class DBNetDetector(BaseModel):
             return self.loss(inputs, data_samples)
         if mode == "predict":
             return self.predict(inputs, data_samples)
-        regions = self.regions_for_test(inputs, data_samples)
+        regions = self._test_regions(inputs, data_samples)
         return self._score_each(regions, self._test_phrases(data_samples), slice(None))
 
     def loss(self, inputs: Sequence[Tensor], samples: unpack.Samples) -> dict[str, Tensor]:
@@ -362,7 +362,7 @@ class DBNetDetector(BaseModel):
 
         Data with classes also gets ``pred_objects``: the same at ``detect``'s NMS, for COCO's AP.
         """
-        regions, phrases = self.regions_for_test(inputs, samples), self._test_phrases(samples)
+        regions, phrases = self._test_regions(inputs, samples), self._test_phrases(samples)
         cfg, count = self.test_cfg, max(len(own[0]) for own in phrases)
         cuts = {"pred_instances": (cfg["nms_iou"], cfg["score_thr"], cfg["max_per_phrase"])}
         if unpack.ask_for_classes(samples):
@@ -375,8 +375,7 @@ class DBNetDetector(BaseModel):
                 unpack.set_predictions(sample, field, boxes, found)
         return samples
 
-    def regions_for_test(self, inputs: Sequence[Tensor], samples: unpack.Samples) -> Regions:
-        """Step 1 on mmdet's inputs, unless the samples bring stored regions."""
+    def _test_regions(self, inputs: Sequence[Tensor], samples: unpack.Samples) -> Regions:
         regions, sizes = self.unadapted_regions(inputs, samples), unpack.sizes_of(inputs, samples)
         return self.adapt(regions, sizes, keep_boxes="proposals" in samples[0])
 

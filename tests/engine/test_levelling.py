@@ -14,11 +14,11 @@ from dbnet_mm.models.phrases.owlvit import OwlViTTextEncoder
 from dbnet_mm.storage.model_folder import open_model
 
 
-def test_a_rise_spares_the_taught_phrase_and_shrinks_near_it():
+def test_the_fit_spares_the_taught_phrase():
     taught, known = torch.tensor([[1.0, 0]]), torch.tensor([[0.0, 1], [5, 1]])
-    weights = levelling.fit_rises(known, torch.tensor([2.0, 2]), taught)
-    # Both rows have the free part (0, 1), so the ridge gives 2 * 2 / (2 + 0.3).
-    assert weights.tolist() == pytest.approx([0, 4 / 2.3])
+    weights = levelling.fit_sparing(known, torch.tensor([[2.0], [2]]), taught)[:, 0]
+    # Both rows have the free part (0, 1), so the ridge gives 2 * 2 / (2 + 0.01).
+    assert weights.tolist() == pytest.approx([0, 4 / 2.01])
 
 
 def test_untaught_phrases_follow_the_threshold(tiny_owlvit, monkeypatch):
@@ -46,9 +46,9 @@ def test_untaught_phrases_follow_the_threshold(tiny_owlvit, monkeypatch):
     def logits(model):
         finder = PhraseInferencer(model, precision="fp32")
         regions = finder.encode_regions("cups0.jpg")
-        return finder.model.score(regions, finder.encode_phrases(["cup", *known]))[0].mean(1)
+        return finder.model.score(regions, finder.encode_phrases(["cup", *known]))[0]
 
     stored, trained, start = map(logits, ["run/model", "run/iter_2.pth", tiny_owlvit])
-    assert stored[0].item() == pytest.approx(trained[0].item(), abs=1e-3)
+    assert torch.allclose(stored[0], trained[0], atol=1e-3)
     # The threshold's odds went from 1/99 to 99.
-    assert (stored - start)[1:].tolist() == pytest.approx([2 * math.log(99)] * len(known), abs=0.05)
+    assert torch.allclose(stored[1:], start[1:] + 2 * math.log(99), atol=0.05)

@@ -126,4 +126,4 @@ def test_twelve_dog_photos_leave_the_user_no_worse_off():
         results = PhraseInferencer(model)([path for path, _ in others[:8]], "a person")
         return sum(bool(result["detections"]) for result in results)
 
-    assert photos_with_a_person("run") >= photos_with_a_person("google/owlvit-base-patch32") / 2 > 0
+    assert photos_with_a_person("run") >= photos_with_a_person("google/owlvit-base-patch32") - 1 > 0

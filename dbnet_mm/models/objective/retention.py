@@ -12,20 +12,15 @@ from dbnet_mm.ops.tensors import masked_mean
 _REHEARSED = 32  # known phrases in each step
 
 
-def logit_changes(head: ScoringHead, text: Tensor, regions: Regions) -> Tensor:
-    """(B, T, R): how far a residual head moves the logits of the text vectors (T, D)."""
-    weights, biases = head(text)
-    given = Classifiers.from_vectors(text, weights.shape[1])
-    correction = Classifiers(weights - given.weights, biases - given.biases)
-    return head.score(correction, regions._replace(features=regions.features.detach()))
-
-
 def retention_loss(head: ScoringHead, text: Tensor, regions: Regions) -> Tensor:
-    """The variance of :func:`logit_changes`.
+    """The variance of how far a residual head moves the logits of the text vectors (T, D).
 
     A shift common to all pairs is free, since the threshold is calibrated afterwards.
     """
-    change = logit_changes(head, text, regions)
+    weights, biases = head(text)
+    given = Classifiers.from_vectors(text, weights.shape[1])
+    correction = Classifiers(weights - given.weights, biases - given.biases)
+    change = head.score(correction, regions._replace(features=regions.features.detach()))
     valid = regions.valid[:, None].expand_as(change)
     return masked_mean((change - masked_mean(change, valid)) ** 2, valid)
 
