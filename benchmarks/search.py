@@ -6,6 +6,7 @@ The million regions are the real ones of these photos, repeated with noise.
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
@@ -117,9 +118,13 @@ def timing(index: PhraseIndex, names: list[str], regions: int) -> None:
             lambda: subprocess.run([*command, unseen[-1]], check=True, capture_output=True)
         ],
     }
-    times = ((title, list(map(seconds, each))) for title, each in works.items())
-    rows = ([title, f"{1e3 * np.median(t):.0f}", f"{1e3 * max(t):.0f}"] for title, t in times)
-    print_table(["Query", "Median ms", "Slowest ms"], rows)
+    rows = []
+    for title, each in works.items():
+        before = sum(os.times()[:4])
+        times = 1e3 * np.array([seconds(work) for work in each])
+        processor = 1e3 * (sum(os.times()[:4]) - before) / len(each)
+        rows.append([title, *(f"{ms:.0f}" for ms in (np.median(times), times.max(), processor))])
+    print_table(["Query", "Median ms", "Slowest ms", "Processor ms, all cores"], rows)
 
 
 def main() -> None:
