@@ -22,7 +22,8 @@ _MAX_BACKGROUND = 2000
 # From likeness to a logit. On COCO, another photo's thing of the same class is about a third as
 # like an example as the example itself is.
 _GAIN, _MIDPOINT = 11.0, 0.33
-_NAME_WEIGHT = 0.4
+# With a name, the logits are mixed. Both count the thing's rarity, so the offset gives one back.
+_EXAMPLE_WEIGHT, _NAME_WEIGHT, _MIX_OFFSET = 0.5, 0.7, 1.0
 _SUBJECT_CANDIDATES = 3
 _SURROUNDINGS = 200
 
@@ -72,7 +73,8 @@ def classifier_from_examples(
     weights, biases = classifiers_like([examples], Background(background))
     if name is None:
         return Classifiers(weights, biases)
-    return Classifiers(weights + _NAME_WEIGHT * name.weights, biases + _NAME_WEIGHT * name.biases)
+    weights = _EXAMPLE_WEIGHT * weights + _NAME_WEIGHT * name.weights
+    return Classifiers(weights, _EXAMPLE_WEIGHT * biases + _NAME_WEIGHT * name.biases + _MIX_OFFSET)
 
 
 class Example(NamedTuple):

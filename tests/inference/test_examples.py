@@ -17,8 +17,8 @@ def test_a_classifier_by_hand():
 
     name = Classifiers(torch.tensor([[1.0, 0]]), torch.tensor([5.0]))
     named = examples.classifier_from_examples(given, BACKGROUND, name)
-    assert named.weights[0].tolist() == pytest.approx([0.5, 0.1], abs=1e-5)
-    assert named.biases.item() == pytest.approx(biases.item() + 2)
+    assert named.weights[0].tolist() == pytest.approx([0.75, 0.05], abs=1e-5)
+    assert named.biases.item() == pytest.approx(biases.item() / 2 + 3.5 + 1)
 
 
 def test_the_example_is_the_box_or_the_phrases_best_region(untrained):
