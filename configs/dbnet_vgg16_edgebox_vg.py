@@ -12,3 +12,13 @@ model = dict(
     # `dbnet-mm convert` makes this folder from the authors' file.
     region_pathway=dict(backbone=dict(pretrained="data/weights/vgg16_voc"), rpn=None),
 )
+
+# The authors' optimizers. Expect the loss to leap in the first steps: see docs/paper.md.
+optim_wrapper = dict(
+    optimizer=dict(
+        _delete_=True,
+        text=dict(prefix="", type="Adam", lr=1e-4, weight_decay=5e-4),
+        slopes=_base_.optim_wrapper.optimizer.slopes,
+        visual=_base_.optim_wrapper.optimizer.visual,
+    )
+)

@@ -2,7 +2,10 @@
 # It starts from ImageNet weights and learns its own proposals, so it needs no other download.
 _base_ = ["_base_/runtime.py", "_base_/data.py"]
 
-train_cfg = dict(max_iters=300_000, val_interval=50_000)
+# Validate after 2,000 and 4,000 steps, then every 10,000 to the end of phase 1, then every 50,000.
+train_cfg = dict(
+    max_iters=300_000, val_interval=2000, dynamic_intervals=[(5000, 10_000), (55_000, 50_000)]
+)
 train_dataloader = dict(batch_size=2, dataset=dict(spelling=True))
 val_dataloader = dict(dataset=dict(spelling=True))
 test_dataloader = dict(dataset=dict(spelling=True))
@@ -38,7 +41,10 @@ optim_wrapper = dict(
     type="OptimWrapper",
     constructor="CompositeOptimizerConstructor",
     optimizer=dict(
-        text=dict(prefix="", type="Adam", lr=1e-4, weight_decay=5e-4),  # and the RPN
+        # The authors use Adam at 1e-4 for both. That rate is too high for the head's small starting
+        # weights, and their decay outweighs much of the text network's gradient: see docs/paper.md.
+        text=dict(prefix="", type="AdamW", lr=1e-4, weight_decay=0.01),  # and the RPN
+        head=dict(prefix="head", type="AdamW", lr=2e-6, weight_decay=0.01),
         slopes=dict(prefix="head.slopes", type="Adam", lr=1e-5),
         visual=dict(
             prefix="region_pathway.backbone", type="SGD", lr=1e-3, momentum=0.9, weight_decay=5e-4

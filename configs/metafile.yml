@@ -72,3 +72,6 @@ Models:
   - Name: scrc_vgg16_edgebox_vg
     In Collection: DBNet (phrase detection)
     Config: configs/scrc_vgg16_edgebox_vg.py
+  - Name: dbnet_vgg16_cpu_flickr
+    In Collection: DBNet (phrase detection)
+    Config: configs/dbnet_vgg16_cpu_flickr.py
