@@ -102,9 +102,13 @@ class CaptionHead(ScoringHead):
         ]
         return torch.cat(parts, 1)
 
+    def scored_lengths(self, phrases: Words) -> Tensor:
+        """(T,) how many ids of each phrase count in its score."""
+        return ((phrases.ids != BOUNDARY).sum(1) + self.scores_the_end).clamp(min=1)
+
     def score(self, phrases: Words, regions: Regions) -> Tensor:
         ids, features = phrases.ids, regions.features.float()
-        lengths = ((ids != BOUNDARY).sum(1) + self.scores_the_end).clamp(min=1)
+        lengths = self.scored_lengths(phrases)
         total = features.new_zeros(len(features), len(ids), features.shape[1])
         with full_precision(features.device):
             for first in range(0, len(ids), _PHRASES_AT_A_TIME):
