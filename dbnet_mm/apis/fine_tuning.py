@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from mmengine.config import Config
+from mmengine.dist import barrier
 from mmengine.runner import Runner
 
 from dbnet_mm.apis.config import load_config, table_of, with_data, with_settings
@@ -35,6 +36,7 @@ def fine_tuning_config(data: DataOptions, options: dict[str, Any] | None = None)
 
 def final_figures(runner: Runner, launcher: str = "none") -> Scores | None:
     """Test a run's model on the photos that chose neither it nor its threshold, if any are left."""
+    barrier()  # the first rank writes the model
     dataset: Any = runner.train_dataloader.dataset
     model, table = open_model(runner.work_dir), dataset.table
     images = table.split_images("test")

@@ -31,7 +31,8 @@ from dbnet_mm.utils.files import remove_drafts, sole_use_of
 from dbnet_mm.utils.outputs import check_output_folder
 
 _NO_VALIDATION = dict.fromkeys(("val_dataloader", "val_cfg", "val_evaluator"))
-_FREQUENT, _MOST_TAUGHT = 5, 500  # boxes that make a description a class, and how many such
+_FREQUENT = 5  # boxes of one description
+_FEW_PHRASES, _MOST_TAUGHT = 50, 500
 # For a config that does not inherit ours.
 _NEEDED_HOOKS = {"step": {"type": "TrainingStepHook"}, "state": {"type": "TrainingStateHook"}}
 
@@ -62,6 +63,17 @@ def _split_settings(cfg: Config, has_val_source: bool) -> dict[str, Any]:
     }
 
 
+def _frequent_phrases(phrases: list[str], counts: list[int]) -> list[str]:
+    """The descriptions to teach as classes: all of a few, else the frequent ones, or one."""
+    totals: Counter[str] = Counter()
+    spelling: dict[str, str] = {}
+    for phrase, count in zip(phrases, counts, strict=True):
+        totals[spelling.setdefault(bare_phrase(phrase), phrase)] += count
+    least = 1 if len(totals) <= _FEW_PHRASES else _FREQUENT
+    ranked = totals.most_common(_MOST_TAUGHT)
+    return [phrase for phrase, count in ranked if count >= least] or [ranked[0][0]]
+
+
 def _taught_settings(cfg: Config) -> dict[str, Any]:
     """The data's classes, or its most frequent phrases, where the config asks for them."""
     if (cfg.model.get("taught") or {}).get("names") != FROM_DATA:
@@ -73,11 +85,7 @@ def _taught_settings(cfg: Config) -> dict[str, Any]:
         raise InputError(f"{table.info.source}: the training split has no regions.")
     names = table.phrases.take(phrases)
     if not table.info.has_classes:
-        totals: Counter[str] = Counter()
-        for name, count in zip(names, counts.tolist(), strict=True):
-            totals[bare_phrase(name)] += count
-        frequent = totals.most_common(_MOST_TAUGHT)
-        names = [name for name, count in frequent if count >= min(_FREQUENT, frequent[0][1])]
+        names = _frequent_phrases(names, counts.tolist())
     return {"model.taught.names": names}
 
 

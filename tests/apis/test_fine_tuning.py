@@ -12,6 +12,7 @@ from scipy.special import logit
 from dbnet_mm import PhraseIndex, PhraseInferencer
 from dbnet_mm.apis.data_options import DataOptions
 from dbnet_mm.apis.fine_tuning import fine_tuning_config
+from dbnet_mm.apis.training import _frequent_phrases
 from dbnet_mm.models import OwlViTRegionPathway
 from dbnet_mm.storage import model_folder, published
 from dbnet_mm.text.wordings import exported_tokenizer
@@ -87,6 +88,13 @@ def test_descriptions_train_too_and_figures_without_test_photos_say_so(scenes, c
     assert "ends after 8 of the 24 training photos" in printed
     assert "There are no test photos" in printed
     assert PhraseInferencer("work_dirs/finetune").classes == []
+
+
+def test_which_descriptions_become_classes():
+    assert _frequent_phrases(["a cat", "a dog", "the dog"], [3, 2, 2]) == ["a dog", "a cat"]
+    many = [f"thing {number}" for number in range(60)]
+    assert _frequent_phrases(many, [4] * 59 + [5]) == ["thing 59"]
+    assert _frequent_phrases(many, [1] * 60) == ["thing 0"]
 
 
 def test_a_large_set_gets_a_longer_run(monkeypatch, scenes):
