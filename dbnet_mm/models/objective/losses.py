@@ -44,7 +44,7 @@ class FocalPairLoss(nn.Module):
     """Focal loss (Lin et al., ICCV 2017) over all labelled pairs, by the number of positives.
 
     The paper's loss weighs a few positives as much as all negatives, which pushes every likely
-    box to a score near 1. This one counts each pair once, so scores stay close to probabilities.
+    box to a score near 1. This one counts each pair once, so scores spread from 0 to 1.
 
     Args:
         gamma: how much easy pairs are discounted. More makes the scores too modest.
