@@ -94,9 +94,8 @@ def step_time(setup: Setup, data: Path, batch: int, plain: bool) -> float:
     ]
     if plain:
         options += ["model.precision=fp32"]
-        options += [
-            f"optim_wrapper.optimizer.{part}.fused=None" for part in ("text", "slopes", "visual")
-        ]
+        parts = "text", "head", "slopes", "visual"
+        options += [f"optim_wrapper.optimizer.{part}.fused=None" for part in parts]
     flags = "--data", data, "--no-spelling", "--work-dir", folder, "--cfg-options", *options
     dbnet_mm(setup, "train", "dbnet_vgg16_vg", *flags)
     log = next(folder.glob("*/vis_data/scalars.json")).read_text().splitlines()

@@ -117,8 +117,9 @@ def _load_optimizer(runner: Runner, state: dict, name: str) -> list[dict]:
         wrapper.load_state_dict(state)
     except (ValueError, KeyError):
         raise InputError(
-            f"{name} was trained with other optimizers than the config has. Start a new run from "
-            f"these weights with --cfg-options load_from={name}"
+            f"{name} was trained with other optimizers than the config has. Resume with the copy "
+            "of its config in the work folder, or start a new run from these weights with "
+            f"--cfg-options load_from={name}"
         ) from None
     stored = [dict(group) for group in wrapper.optimizer.param_groups]
     for group, configured in zip(wrapper.optimizer.param_groups, settings, strict=True):
