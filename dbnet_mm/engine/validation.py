@@ -236,7 +236,8 @@ class ModelFolderHook(Hook):
                 set_aside(runner, [folder / MODEL_FOLDER])
         model = _validated_model(runner)
         published = published_card(runner) if runner.iter else None
-        with levelled(model, self._judge, card.threshold, published and published.threshold):
+        before = published.threshold if published else None
+        with levelled(model, self._judge, card.threshold, before):
             save_model(folder / MODEL_FOLDER, model, card)
         if plot:
             save_calibration_plot(*plot, folder / PLOT_FILE)

@@ -41,7 +41,7 @@ def _move_to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn
     return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
-register_module_parameter_registration_hook(_move_to_meta)
+register_module_parameter_registration_hook(_move_to_meta)  # type: ignore[arg-type]
 
 
 @contextmanager

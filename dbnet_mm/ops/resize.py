@@ -1,5 +1,7 @@
 """Resizing as the pretrained towers expect it, in forms that also export to ONNX."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -83,5 +85,6 @@ def _blurred_bilinear_weights(source: int, target: int, device: torch.device) ->
 def resize_into_square(pixels: Tensor, side: int) -> Tensor:
     """OWLv2's resizing of (B, C, H, W) padded with zeros to a square, without the padded copy."""
     height, width = pixels.shape[2:]
-    weights = _blurred_bilinear_weights(torch.sym_max(height, width), side, pixels.device)
+    longer = cast(int, torch.sym_max(height, width))  # symbolic while it is exported
+    weights = _blurred_bilinear_weights(longer, side, pixels.device)
     return weights.narrow(0, 0, height).T @ (pixels.float() @ weights.narrow(0, 0, width))

@@ -68,8 +68,8 @@ def _find_moves(
         twins = by_name[os.path.basename(path), stamp]
         if not twins and _size(stamp) in sizes and os.access(path, os.R_OK):
             twins = by_digest[digest_of(path)]
-        if old := next((twin for twin in twins if twin not in moves), None):
-            moves[old] = path, stamp
+        if former := next((twin for twin in twins if twin not in moves), None):
+            moves[former] = path, stamp
     return moves
 
 

@@ -193,7 +193,7 @@ class _DetectTab:
             hits = search.display(self.page.search_like_box(example))
             return hits | {tabs: gr.Tabs(selected="search")}
 
-        event = search.event | {"show_progress_on": self.picture}
+        event: dict[str, Any] = search.event | {"show_progress_on": self.picture}
         self.picture.select(search_like, self.shown, [*search.outputs, tabs], **event)
 
 

@@ -38,7 +38,7 @@ def test_pathways_export(name):
     assert run("export", "--model", "model", "--out", "exported") == 0
 
     session = runtime.InferenceSession("exported/regions.onnx")
-    finder = PhraseInferencer("model", precision="fp32")
+    finder = PhraseInferencer("model", precision="fp32", tiles=1)
     for image in (noise(203, 301), noise(290, 100)):
         inputs = {"image": image}
         if name == "given_boxes":

@@ -1,6 +1,7 @@
 """RoI extractors with mmdet's signature. Shapes are named as in ``dbnet_mm.ops.roi``."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from mmdet.registry import MODELS
@@ -109,7 +110,7 @@ def pool_boxes(extractor: nn.Module, maps: Sequence[Tensor], boxes: Tensor) -> T
     return pooled.to(maps[0].dtype)
 
 
-def exportable(extractor: nn.Module) -> nn.Module:
+def exportable(extractor: Any) -> nn.Module:
     """An equal extractor that ONNX can hold. mmdet's branches on how many boxes a level has."""
     if isinstance(extractor, RoIPoolExtractor):
         return extractor
