@@ -104,6 +104,7 @@ def timing(index: PhraseIndex, names: list[str], regions: int) -> None:
     print(f"\n{grow(index, regions):,} regions, {size_of(index) / 1e9:.2f} GB; {machine()}")
     command = [sys.executable, "-m", "dbnet_mm", "search", "--index", index.folder]
     unseen = [f"{name} number {n}" for n, name in enumerate(names[:10], np.random.randint(10**6))]
+    index.inferencer.encode_phrases(names)  # so that they have been asked before
     fresh = PhraseIndex(index.folder)
     works = {
         "The first query, of a phrase asked before": [lambda: fresh.search(names[0])],
