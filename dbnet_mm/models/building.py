@@ -1,9 +1,7 @@
 """Building components from configs."""
 
 import inspect
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 from mmdet.registry import MODELS
@@ -13,8 +11,9 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from dbnet_mm.utils.errors import InputError
+from dbnet_mm.utils.thread_flag import ThreadFlag
 
-_THREAD = threading.local()
+_ON_META = ThreadFlag()
 
 
 def build(config: dict, registry: Registry = MODELS, **defaults: Any) -> Any:
@@ -36,7 +35,7 @@ def build(config: dict, registry: Registry = MODELS, **defaults: Any) -> Any:
 
 
 def _move_to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-    if parameter.is_meta or not getattr(_THREAD, "parameters_on_meta", False):
+    if parameter.is_meta or not _ON_META.is_on:
         return None
     return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
@@ -44,17 +43,11 @@ def _move_to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn
 register_module_parameter_registration_hook(_move_to_meta)  # type: ignore[arg-type]
 
 
-@contextmanager
-def parameters_on_meta() -> Iterator[None]:
+def parameters_on_meta() -> AbstractContextManager[None]:
     """Within it, this thread builds modules whose parameters have shapes but no values.
 
     That takes no memory and no random numbers, and a parameter that is never loaded cannot be
     used by mistake. Unlike ``torch.device("meta")``, it leaves real the buffers, anchors and other
     constants that a module computes for itself and that no weights file holds.
     """
-    before = getattr(_THREAD, "parameters_on_meta", False)
-    _THREAD.parameters_on_meta = True
-    try:
-        yield
-    finally:
-        _THREAD.parameters_on_meta = before
+    return _ON_META.on()

@@ -3,10 +3,9 @@
 The layers are those of ``transformers``. The weights are Google's, not the DBNet authors' or ours.
 """
 
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -19,13 +18,14 @@ from dbnet_mm.models.interfaces import Component, TextEncoder
 from dbnet_mm.models.phrases.cache import CopyableLock
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import read_json
+from dbnet_mm.utils.thread_flag import ThreadFlag
 from dbnet_mm.utils.weights import WEIGHTS_FILE, load_weights, locate, pretrained_weights
 
 OWLVIT_B32 = "google/owlvit-base-patch32"
 SIGLIP2_B16 = "google/siglip2-base-patch16-224"
 SHIPPED = Path(__file__).with_name("shipped")  # the default model, and its tables
 
-_THREAD = threading.local()
+_CLOSED = ThreadFlag()
 
 
 class Family(NamedTuple):
@@ -85,15 +85,9 @@ def weights_under(prefix: str, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name[len(start) :]: value for name, value in weights.items() if name.startswith(start)}
 
 
-@contextmanager
-def towers_closed() -> Iterator[None]:
+def towers_closed() -> AbstractContextManager[None]:
     """Within it, this thread builds towers that know their sizes, but have no layers yet."""
-    before = getattr(_THREAD, "towers_closed", False)
-    _THREAD.towers_closed = True
-    try:
-        yield
-    finally:
-        _THREAD.towers_closed = before
+    return _CLOSED.on()
 
 
 class PretrainedTower(Component, ABC):
@@ -114,7 +108,7 @@ class PretrainedTower(Component, ABC):
         self._opening = CopyableLock()
         self._stored_weights: dict[str, Tensor] | None = None
         self._prepare: Callable[[nn.Module], object] | None = None
-        if not getattr(_THREAD, "towers_closed", False):
+        if not _CLOSED.is_on:
             self.open()
 
     @abstractmethod
