@@ -8,33 +8,26 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
-from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dbnet_mm.data.tables.cache import open_table
 from dbnet_mm.data.tables.table import PhraseTable
-from dbnet_mm.inference import inputs, rivalry, tiling
+from dbnet_mm.inference import inputs, rivalry
 from dbnet_mm.inference.batches import map_batches
+from dbnet_mm.inference.encoding import PhotoEncoder
 from dbnet_mm.inference.folders import FURTHER_PAGES, RAW_FILES, describe_skipped
-from dbnet_mm.inference.inputs import Images, Source
+from dbnet_mm.inference.inputs import Images, Job, Source
 from dbnet_mm.inference.options import Options
-from dbnet_mm.inference.teaching import Lessons, Shown, shown_boxes, shown_crop, shown_in
-from dbnet_mm.models import ConvRegionPathway
-from dbnet_mm.models.phrases.cache import CopyableLock
+from dbnet_mm.inference.teacher import Teacher
 from dbnet_mm.models.postprocessing import Selection
 from dbnet_mm.models.structures import Classifiers, Regions
-from dbnet_mm.ops.boxes import clip_boxes, nearest_boxes, pad_boxes
 from dbnet_mm.storage.model_folder import open_model
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import PathLike
 from dbnet_mm.utils.images import ImageError, Photo
-from dbnet_mm.utils.outputs import require_new_folder
-
-_LEAST_DECODED_SIDE = 1500  # of a tile: about twice what the networks read
 
 
 class Detection(TypedDict):
@@ -52,12 +45,6 @@ class _Found(TypedDict):
 
 class Result(_Found, total=False):
     error: str  # only for an image that could not be read
-
-
-class _Job(NamedTuple):
-    source: Source
-    phrases: list[str]
-    boxes: np.ndarray | None = None
 
 
 def as_detections(
@@ -79,18 +66,6 @@ def _device(name: str | None) -> torch.device:
     except (RuntimeError, AssertionError) as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"The device {name!r} cannot be used: {cause}") from None
-
-
-def _jobs(sources: Iterable[Source], phrases: list, boxes: Any) -> Iterator[_Job]:
-    """``phrases`` is one list for all images, or a list of lists."""
-    if phrases and isinstance(phrases[0], list):
-        jobs = (_Job(*pair) for pair in inputs.paired(sources, phrases, "phrases"))
-    else:
-        jobs = (_Job(source, phrases) for source in sources)
-    if boxes is None:
-        return jobs
-    pairs = inputs.paired(jobs, inputs.boxes_per_image(boxes), "boxes")
-    return (job._replace(boxes=own) for job, own in pairs)
 
 
 class PhraseInferencer:
@@ -130,15 +105,15 @@ class PhraseInferencer:
         self.model = self.stored.for_inference(self.device, precision)
         self.batch_size = batch_size or (1 if self.device.type == "cpu" else 16)
         self.threshold = self.stored.card.detect_threshold
-        self._encoding_images = CopyableLock()  # one batch already takes every core
-        self._lessons = Lessons(self.model, self.threshold)
+        self._encoder = PhotoEncoder(self.model, self.batch_size)
+        self._teacher = Teacher(self.stored, self._encoder)
         if examples is not None:
             self.teach_from(examples)
 
     @property
     def classes(self) -> list[str]:
         """What the model was taught, and looks for unless it is given phrases."""
-        return list(dict.fromkeys([*self.stored.card.classes, *self._lessons.examples]))
+        return self._teacher.classes
 
     def teach(self, label: str, images: Images, boxes: Any = None) -> None:
         """Make ``label`` a class, from examples of it. Later calls add to earlier ones.
@@ -148,82 +123,24 @@ class PhraseInferencer:
                 each image is a crop that shows the thing alone.
         """
         self.encode_phrases([label])  # refuses what the model cannot read
-        jobs = _jobs(inputs.expand_images(images, self.options.exclude), [], boxes)
-        photos = ((self.decode(job.source), job.boxes) for job in jobs)
-        self._learn(
-            shown_crop(photo, label) if own is None else shown_boxes(photo, own, label)
-            for photo, own in photos
-            if own is None or len(own)
-        )
+        jobs = inputs.jobs(inputs.expand_images(images, self.options.exclude), [], boxes)
+        self._teacher.teach(label, jobs, self.options.tiles)
 
     def teach_from(self, source: PathLike | PhraseTable) -> None:
         """:meth:`teach` each label of a dataset folder or annotation file, from all its boxes."""
-        table = source if isinstance(source, PhraseTable) else open_table(source)
-        self.model.require_readable(list(table.phrases))
-        self._learn(shown_in(table, _LEAST_DECODED_SIDE * (self.options.tiles or 1)))
-        shown = table.image_digests[table.object_rows(table.split_images("all"))[1]]
-        self._lessons.digests = np.union1d(self._lessons.digests, shown)
-
-    def _encode_example(self, shown: Shown) -> tuple[Sequence[str], Tensor, Regions]:
-        """The labels, their features (E, D), and the photo's regions."""
-        pathway = self.model.region_pathway
-        if isinstance(pathway, ConvRegionPathway):  # it describes any box exactly
-            given = self.encode_photos([shown.photo], [shown.boxes])
-            regions = given if pathway.needs_boxes else self.encode_photos([shown.photo])
-            return shown.labels, given.features[0], regions
-        regions = self.encode_photos([shown.photo])
-        boxes = regions.boxes.new_tensor(shown.boxes)[None]
-        nearest = nearest_boxes(boxes, regions.boxes * regions.valid[..., None])
-        return shown.labels, regions.features[0, nearest[0]], regions
-
-    def _learn(self, photos: Iterable[Shown]) -> None:
-        """All of the examples are learned or, if one fails, none."""
-        self.model.require_linear("Teaching by example")
-        with self._encoding_images:
-            lessons = self._lessons.copy()
-            self.model.photo_store = self.stored.photo_store(self.model)
-            try:
-                for shown in photos:
-                    lessons.add(*self._encode_example(shown))
-            finally:
-                self.model.photo_store = None
-            if lessons.count == self._lessons.count:
-                raise InputError("There is no example: give at least one box in a readable photo.")
-            self.model.taught, self._lessons = lessons.classes(), lessons
-            self.model.phrase_cache.clear()
+        self._teacher.teach_from(source, self.options.tiles)
 
     def save(self, folder: PathLike) -> None:
         """Write the model, with what it was taught, as a new model folder."""
-        require_new_folder(path := Path(folder).expanduser())
-        self._lessons.save(self.stored, self.classes, path)
+        self._teacher.save(folder)
 
     def _with(self, **overrides: Any) -> Options:
         return replace(self.options, **{k: v for k, v in overrides.items() if v is not None})
 
     def decode(self, source: Source, tiles: int | None = None) -> Photo:
         """A large JPEG is decoded only as finely as the model can use."""
-        return inputs.decode(source, _LEAST_DECODED_SIDE * (tiles or self.options.tiles or 1))
+        return self._encoder.decode(source, tiles or self.options.tiles)
 
-    def _encode_crops(self, crops: list[np.ndarray], boxes: list[Tensor] | None) -> Regions:
-        tensors = [torch.from_numpy(crop).permute(2, 0, 1) for crop in crops]
-        with self._encoding_images:
-            return self.model.encode_regions(tensors, boxes)
-
-    def _encode_in_tiles(
-        self, pixels: np.ndarray, tiles: int | None, boxes: Tensor | None
-    ) -> Regions:
-        plan = tiling.plan_windows(pixels.shape[1], pixels.shape[0], tiles)
-        if len(plan) == 1 or (boxes is not None and not len(boxes)):
-            return self._encode_crops([pixels], None if boxes is None else [boxes])
-        if boxes is None:
-            regions = tiling.encode_tiles(self._encode_crops, pixels, tiles, self.batch_size)
-        else:
-            regions = tiling.encode_boxes_in_tiles(self._encode_crops, pixels, plan, boxes)
-        # "On the left" means of the photo, not of a tile.
-        shares = regions.boxes / regions.boxes.new_tensor(pixels.shape[1::-1] * 2)
-        return regions._replace(features=self.model.relocate(regions.features, shares))
-
-    @torch.no_grad()
     def encode_photos(
         self,
         photos: Sequence[Photo],
@@ -231,39 +148,19 @@ class PhraseInferencer:
         tiles: int | None = None,
     ) -> Regions:
         """:meth:`encode_regions` for decoded photos and checked boxes."""
-        pixels, scales = [p.pixels for p in photos], np.stack([p.scale for p in photos])
-        tiles = tiles or self.options.tiles
-        given = None
-        if boxes:
-            given = [torch.from_numpy(own * s) for own, s in zip(boxes, scales, strict=True)]
-        if all(len(tiling.plan_windows(own.shape[1], len(own), tiles)) == 1 for own in pixels):
-            regions = self._encode_crops(pixels, given)
-        else:
-            parts = [
-                self._encode_in_tiles(own, tiles, given[row] if given else None)
-                for row, own in enumerate(pixels)
-            ]
-            regions = Regions.merge(parts, [[place] for place in range(len(parts))])
-        if boxes:  # they come back exactly as given
-            exact = pad_boxes(list(map(torch.from_numpy, boxes))).xyxy
-            return regions._replace(boxes=exact.to(self.device))
-        if (scales == 1).all():
-            return regions
-        sizes = regions.boxes.new_tensor([photo.size for photo in photos])
-        enlarged = regions.boxes / regions.boxes.new_tensor(scales)[:, None]
-        return regions._replace(boxes=clip_boxes(enlarged, sizes))
+        return self._encoder.encode(photos, boxes, tiles or self.options.tiles)
 
     def encode_regions(
         self, images: Images, boxes: Any = None, tiles: int | None = None
     ) -> Regions:
         """Step 1: boxes (B, R, 4) in each image's pixels, features (B, R, D) and a mask (B, R)."""
         options = self._with(tiles=tiles)
-        jobs = list(_jobs(inputs.expand_images(images, options.exclude), [], boxes))
+        jobs = list(inputs.jobs(inputs.expand_images(images, options.exclude), [], boxes))
         if not jobs:
             raise InputError("There are no images to encode.")
         return self._encode_jobs([self.decode(job.source, tiles) for job in jobs], jobs, tiles)
 
-    def _encode_jobs(self, photos: list[Photo], jobs: list[_Job], tiles: int | None) -> Regions:
+    def _encode_jobs(self, photos: list[Photo], jobs: list[Job], tiles: int | None) -> Regions:
         given = [job.boxes for job in jobs if job.boxes is not None]
         return self.encode_photos(photos, given or None, tiles)
 
@@ -338,12 +235,12 @@ class PhraseInferencer:
         shared = self.encode_phrases(phrases) if is_shared else None
         rivals = self.encode_rivals(options)
 
-        def load(job: _Job) -> Photo:
+        def load(job: Job) -> Photo:
             return (
                 inputs.decode(job.source) if full_size else self.decode(job.source, options.tiles)
             )
 
-        def find(photos: list[Photo], jobs: list[_Job]) -> list[list[Detection]]:
+        def find(photos: list[Photo], jobs: list[Job]) -> list[list[Detection]]:
             regions = self._encode_jobs(photos, jobs, options.tiles)
             found: list[list[Detection]] = []
             for asked, run in groupby(job.phrases for job in jobs):
@@ -354,7 +251,8 @@ class PhraseInferencer:
                 found += as_detections(own, selections, asked)
             return found
 
-        for outcome in map_batches(load, find, _jobs(sources, phrases, boxes), self.batch_size):
+        jobs = inputs.jobs(sources, phrases, boxes)
+        for outcome in map_batches(load, find, jobs, self.batch_size):
             if isinstance(outcome, ImageError):
                 yield outcome
             else:

@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Union
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, Union
 
 import numpy as np
 from PIL import Image
@@ -205,3 +205,22 @@ def paired(items: Iterable[Any], values: Sequence[Any], what: str) -> Iterator[t
         yield item, values[count - 1]
     if count < len(values):
         raise InputError(f"There are {count} images but {len(values)} lists of {what}.")
+
+
+class Job(NamedTuple):
+    """One image, and what is asked of it."""
+
+    source: Source
+    phrases: list[str]
+    boxes: np.ndarray | None = None
+
+
+def jobs(sources: Iterable[Source], phrases: list, boxes: Any) -> Iterator[Job]:
+    """``phrases`` is one list for all images, or a list of lists."""
+    if phrases and isinstance(phrases[0], list):
+        asked = (Job(*pair) for pair in paired(sources, phrases, "phrases"))
+    else:
+        asked = (Job(source, phrases) for source in sources)
+    if boxes is None:
+        return asked
+    return (job._replace(boxes=own) for job, own in paired(asked, boxes_per_image(boxes), "boxes"))

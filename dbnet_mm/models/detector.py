@@ -23,6 +23,8 @@ from dbnet_mm.models.interfaces import (
     ScoringHead,
     TextEncoder,
 )
+from dbnet_mm.models.objective.matched_loss import matched_losses
+from dbnet_mm.models.objective.sampled_loss import sampled_losses
 from dbnet_mm.models.phrases.cache import CHUNK, PhraseCache
 from dbnet_mm.models.phrases.taught import TaughtClasses
 from dbnet_mm.models.postprocessing import DETECT_NMS_IOU, PAPER_NMS_IOU, Selection, select_boxes
@@ -35,7 +37,7 @@ from dbnet_mm.models.runtime.precision import (
     full_precision,
     store_in_precision,
 )
-from dbnet_mm.models.structures import ImageBatch, PhraseBatch, Regions, Truths, take_phrases
+from dbnet_mm.models.structures import ImageBatch, Regions, take_phrases
 from dbnet_mm.ops.boxes import Boxes, pad_boxes
 from dbnet_mm.ops.tensors import to_device
 from dbnet_mm.utils.errors import InputError
@@ -234,7 +236,8 @@ class DBNetDetector(BaseModel):
         """Step 2 from the text encoder's vectors (T, C)."""
         return self.taught(text, self.head) if self.taught else self.head(text)
 
-    def _encode_afresh(self, phrases: Sequence[str]) -> EncodedPhrases:
+    def encode_phrases_afresh(self, phrases: Sequence[str]) -> EncodedPhrases:
+        """Step 2 with the weights as they are now, past the cache."""
         with self.autocast():
             return self.classifiers_of(self.text_encoder.encode_phrases(phrases, self.device))
 
@@ -243,9 +246,9 @@ class DBNetDetector(BaseModel):
         if not phrases:  # no rows, but of the right shapes
             return take_phrases(self.encode_phrases(["nothing"]), slice(0))
         if self.training:
-            return self._encode_afresh(phrases)
+            return self.encode_phrases_afresh(phrases)
         step = self.text_encoder.phrases_at_a_time if self.device.type == "cpu" else CHUNK
-        return self.phrase_cache.get(phrases, self._encode_afresh, self.device, step)
+        return self.phrase_cache.get(phrases, self.encode_phrases_afresh, self.device, step)
 
     def require_readable(self, phrases: Sequence[str]) -> None:
         """Refuse phrases that the text encoder would read only in part."""
@@ -297,64 +300,8 @@ class DBNetDetector(BaseModel):
     def loss(self, inputs: Sequence[Tensor], samples: unpack.Samples) -> dict[str, Tensor]:
         phrases = self.sampler.sample_phrases([unpack.phrases_of(sample) for sample in samples])
         truths = unpack.truths_of(samples, phrases)
-        if self.matcher:
-            return self._matched_loss(inputs, samples, truths, phrases)
-        if self.adapter or self.sampler.all_regions:
-            raise InputError("An adapter, and all_regions, need a model.train_cfg.matcher.")
-        regions, truths, losses = self._training_regions(inputs, samples, truths)
-        with self.autocast():
-            losses |= self.head.auxiliary_losses(self.text_encoder, regions)
-        classifiers = self._encode_afresh(phrases.texts)
-        # Labelling comes last: its METEOR runs on the CPU, and by now a GPU has its work queued.
-        labels = self.assigner.assign(Boxes(regions.boxes, regions.valid), truths, phrases)
-        return self.head.losses(classifiers, regions, labels, phrases) | losses
-
-    def _matched_loss(
-        self,
-        inputs: Sequence[Tensor],
-        samples: unpack.Samples,
-        truths: Truths,
-        phrases: PhraseBatch,
-    ) -> dict[str, Tensor]:
-        """The losses where one of the pathway's own regions stands for each annotated box."""
-        regions = self.unadapted_regions(inputs, samples)
-        regions = self.adapt(regions, unpack.sizes_of(inputs, samples))
-        classifiers = self._encode_afresh(phrases.texts)
-        with torch.no_grad():
-            logits = self.score(regions, classifiers)
-        matches, losses = self.matcher.match(regions, logits, truths), {}
-        if regions.boxes.requires_grad:
-            losses["loss_box"] = self.matcher.box_loss(regions, matches, truths)
-        positives = None
-        if self.sampler.all_regions:
-            positives = matches.positives(truths, logits)
-        else:  # each annotated box joins the sample, with the feature of its match
-            matched = Boxes(truths.boxes, matches.valid[..., 0])
-            regions = self.sampler.sample_encoded_regions(regions, matched, matches.regions[..., 0])
-        boxes = Boxes(regions.boxes, regions.valid)
-        labels = self.assigner.assign(boxes, truths, phrases, positives)
-        if self.adapter:
-            losses["loss_object"] = self.adapter.loss(regions, labels)
-        own = regions._replace(features=regions.features[..., : self.region_pathway.out_channels])
-        with self.autocast():
-            losses |= self.head.auxiliary_losses(self.text_encoder, own)
-        return self.head.losses(classifiers, regions, labels, phrases) | losses
-
-    def _training_regions(
-        self, inputs: Sequence[Tensor], samples: unpack.Samples, truths: Truths
-    ) -> tuple[Regions, Truths, dict[str, Tensor]]:
-        """The sampled regions, the truths in the same pixels, and the pathway's own losses."""
-        if stored := unpack.stored_regions_of(samples):
-            return self.sampler.sample_encoded_regions(stored, truths.objects), truths, {}
-        batch = self.preprocessing(unpack.bgr_to_rgb(inputs), not unpack.were_resized(samples))
-        truths = truths._replace(boxes=truths.boxes * batch.scales)
-        given = unpack.proposals_of(samples)
-        proposals = batch.to_resized(pad_boxes(given)) if given else None
-        with self.autocast():
-            regions, losses = self.region_pathway.training_regions(
-                batch, proposals, truths.objects, self.sampler
-            )
-        return regions, truths, losses
+        losses = matched_losses if self.matcher else sampled_losses
+        return losses(self, inputs, samples, truths, phrases)
 
     @torch.no_grad()
     def predict(self, inputs: Sequence[Tensor], samples: unpack.Samples) -> unpack.Samples:

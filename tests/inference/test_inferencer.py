@@ -9,7 +9,7 @@ from helpers import assert_same_detections, noise, plain_iou, save_image
 from PIL import Image, ImageSequence
 
 from dbnet_mm import PhraseInferencer
-from dbnet_mm.inference import inferencer as module
+from dbnet_mm.inference import encoding
 from dbnet_mm.models.structures import Classifiers, Regions
 from dbnet_mm.utils.errors import InputError
 
@@ -86,7 +86,7 @@ def test_bad_and_oversized_images_leave_their_batch_alone(untrained, monkeypatch
 
 
 def test_a_reduced_jpeg_has_boxes_in_its_full_size(untrained, two_shapes, monkeypatch):
-    monkeypatch.setattr(module, "_LEAST_DECODED_SIDE", 190)
+    monkeypatch.setattr(encoding, "_LEAST_DECODED_SIDE", 190)
     two_shapes.resize((1024, 768)).save("x.jpg", quality=95)
     assert untrained.decode("x.jpg").pixels.shape == (192, 256, 3)
     for boxes in (None, [[80.5, 96, 352, 368]]):
