@@ -276,7 +276,7 @@ def pooled_owlvit(path: Path) -> Path:
     for part in ("region_pathway", "text_encoder"):
         settings = card["model"][part]
         card["model"][part] = {"type": settings["type"], "towers": settings["towers"][:1]}
-    card["model"]["region_pathway"]["towers"][0]["word_weight"] = 0
+    card["model"]["region_pathway"]["towers"][0]["objectness_weight"] = 0
     card["model"]["text_encoder"]["towers"][0]["generality"] = 0
     write_json(path, card)
     return path

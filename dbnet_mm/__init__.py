@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from dbnet_mm.inference.inferencer import PhraseInferencer
     from dbnet_mm.search.index import PhraseIndex
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["PhraseIndex", "PhraseInferencer"]
 
 _HOMES = {

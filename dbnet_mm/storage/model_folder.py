@@ -28,8 +28,8 @@ from dbnet_mm.models.pretrained import towers_closed, towers_in, weights_under
 from dbnet_mm.models.regions.store import PhotoStore
 from dbnet_mm.storage.migrations import CARD_VERSION, migrate_card
 from dbnet_mm.storage.published import (
-    DEFAULT_CARD,
     DEFAULT_MODEL,
+    SHIPPED_CARDS,
     is_wholly_pretrained,
     pretrained_names,
     published_model,
@@ -216,8 +216,8 @@ def open_model(name: PathLike | None = None) -> StoredModel:
     towers, or an OWL-ViT or OWLv2 by name or folder.
     """
     name = str(name or DEFAULT_MODEL)
-    if name == DEFAULT_MODEL:
-        return _open_composition(name, DEFAULT_CARD)
+    if name in SHIPPED_CARDS:
+        return _open_composition(name, SHIPPED_CARDS[name])
     path = Path(name).expanduser()
     if path.is_file() and path.name == CARD_FILE:
         path = path.parent  # its weights lie beside it

@@ -5,8 +5,10 @@ from typing import Any
 from dbnet_mm.models.pretrained import OWL, OWLVIT_B32, SHIPPED
 from dbnet_mm.utils.files import read_json
 
-DEFAULT_MODEL = "owlvit-siglip2"  # an index keeps this name, so it must always mean these towers
-DEFAULT_CARD = SHIPPED / f"{DEFAULT_MODEL}.json"
+# An index keeps its model's name, so a name must always mean the same towers and the same mix.
+SHIPPED_CARDS = {name: SHIPPED / f"{name}.json" for name in ("owlvit-siglip2", "owlvit-siglip2-v2")}
+DEFAULT_MODEL = "owlvit-siglip2-v2"
+DEFAULT_CARD = SHIPPED_CARDS[DEFAULT_MODEL]
 
 _THRESHOLDS = {OWLVIT_B32: 0.177}  # its best F1 on Flickr30k Entities
 _CLIP_COLOURS = {

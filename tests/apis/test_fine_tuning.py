@@ -14,7 +14,7 @@ from dbnet_mm.apis.data_options import DataOptions
 from dbnet_mm.apis.fine_tuning import fine_tuning_config
 from dbnet_mm.apis.training import _frequent_phrases
 from dbnet_mm.models import OwlViTRegionPathway
-from dbnet_mm.storage import model_folder, published
+from dbnet_mm.storage import published
 from dbnet_mm.text.wordings import exported_tokenizer
 
 SHORT = {
@@ -27,8 +27,8 @@ SHORT = {
 
 @pytest.fixture(autouse=True)
 def small_default(grid_towers, monkeypatch):
-    for module in (published, model_folder):
-        monkeypatch.setattr(module, "DEFAULT_CARD", grid_towers)
+    monkeypatch.setattr(published, "DEFAULT_CARD", grid_towers)
+    monkeypatch.setitem(published.SHIPPED_CARDS, published.DEFAULT_MODEL, grid_towers)
 
 
 def test_a_model_learns_remembers_and_starts_at_once_the_second_time(capsys, monkeypatch):

@@ -52,7 +52,8 @@ def test_the_logit_is_the_sum_that_the_settings_describe(tiny_towers, tiny_owlvi
     alone = PhraseInferencer(tiny_owlvit, "cpu", "fp32").encode_regions(noise(90, 70)).features[0]
     expected = alone[:, :-1] @ pooled("dog") + alone[:, -1] + 4 * pooled("dog") @ general
     (only_word,) = OwlViTRegionPathway(str(tiny_owlvit)).words()
-    expected += 0.3 * (alone[:, :-1] @ only_word + alone[:, -1])
+    word = alone[:, :-1] @ only_word + alone[:, -1]
+    expected += word - 0.7 * word.max()
     expected += features[:, 33:57] @ siglip(siglip.tokenize(["dog"]))[0] + features[:, 58]
     torch.testing.assert_close(logits_of(name, ["The dog on the right."])[0, 0], 2 * expected - 1)
 

@@ -2,6 +2,7 @@
 
 import socket
 
+import matplotlib
 import pytest
 from helpers import noise, plain_iou, reference_file
 from PIL import Image
@@ -10,6 +11,7 @@ from dbnet_mm import PhraseInferencer
 from dbnet_mm.utils.errors import InputError
 
 pytestmark = pytest.mark.pretrained
+PORTRAIT = f"{matplotlib.get_data_path()}/sample_data/grace_hopper.jpg"
 
 
 @pytest.fixture(scope="module")
@@ -40,3 +42,10 @@ def test_any_wording_and_language_finds_the_cat(finder):
 def test_a_phrase_past_the_limit_is_refused(finder):
     with pytest.raises(InputError, match="70 tokens and the model reads 63"):
         finder(noise(), "dog " * 70)
+
+
+def test_the_former_default_keeps_its_scores_and_its_indexes():
+    former = PhraseInferencer("owlvit-siglip2", precision="fp32")
+    assert former.stored.fingerprint().startswith("5ff2062a7bb60479")
+    found = former(PORTRAIT, ["person", "a hat"], top_k=1)[0]["detections"]
+    assert [d["score"] for d in found] == pytest.approx([0.9579, 0.867], abs=1e-3)

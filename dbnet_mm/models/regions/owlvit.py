@@ -76,8 +76,10 @@ class OwlViTRegionPathway(PretrainedTower, RegionPathway):
     Args:
         pretrained: a Hugging Face name or a folder.
         box_loss_weight: of the GIoU loss that pulls a predicted box to each annotated one.
-        word_weight: every logit of a region gains this times its best logit for any word, or for
-            OWLv2 its objectness. That favours whole things over parts and silenced twins.
+        objectness_weight: every logit of a region gains this times its objectness. That favours
+            whole things over parts and silenced twins, and the clear ones of a crowd.
+        word_weight: the same for its best logit for any word, which lifts all of a crowd. For
+            OWLv2 the two are one.
     """
 
     family = OWL
@@ -87,12 +89,17 @@ class OwlViTRegionPathway(PretrainedTower, RegionPathway):
     _words: Tensor | None
 
     def __init__(
-        self, pretrained: str = OWLVIT_B32, box_loss_weight: float = 1.0, word_weight: float = 0.0
+        self,
+        pretrained: str = OWLVIT_B32,
+        box_loss_weight: float = 1.0,
+        objectness_weight: float = 0.0,
+        word_weight: float = 0.0,
     ) -> None:
         super().__init__(pretrained)
         self.image_size = self.settings.get("vision_config", {}).get("image_size", 768)
         self.out_channels = self.settings.get("text_config", {}).get("hidden_size", 512) + 1
-        self.box_loss_weight, self.word_weight = box_loss_weight, word_weight
+        self.box_loss_weight = box_loss_weight
+        self.objectness_weight, self.word_weight = objectness_weight, word_weight
         self.register_buffer("_words", None, persistent=False)
 
     @property
@@ -172,9 +179,8 @@ class OwlViTRegionPathway(PretrainedTower, RegionPathway):
             else:
                 logits = word_logits(features.detach(), self.words())
                 objectness, best = word_objectness(logits), logits.amax(2)
-            if self.word_weight:
-                shift = features[..., -1:] + self.word_weight * best[..., None]
-                features = torch.cat([features[..., :-1], shift], -1)
+            gain = self.objectness_weight * objectness + self.word_weight * best
+            features = torch.cat([features[..., :-1], features[..., -1:] + gain[..., None]], -1)
         boxes = box_convert(centred, "cxcywh", "xyxy") * self.image_size
         order = objectness.argsort(dim=1, descending=True)
         return Regions(take(boxes, order), take(features, order), torch.ones_like(order).bool())
