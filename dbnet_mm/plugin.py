@@ -4,12 +4,14 @@ from dbnet_mm import models
 from dbnet_mm.data import dataset, sampler, transforms
 from dbnet_mm.engine import (
     checkpoints,
+    compiling,
     feature_cache,
     log,
     loop,
     optimizer,
     runner,
     schedule,
+    shape_order,
     teaching,
     validation,
     vocabulary,
@@ -18,6 +20,7 @@ from dbnet_mm.evaluation import metric
 
 __all__ = [
     "checkpoints",
+    "compiling",
     "dataset",
     "feature_cache",
     "log",
@@ -28,6 +31,7 @@ __all__ = [
     "runner",
     "sampler",
     "schedule",
+    "shape_order",
     "teaching",
     "transforms",
     "validation",

@@ -3,6 +3,9 @@ import os
 import pytest
 from helpers import ROOT, write_tiny_composition, write_tiny_owlvit, write_tiny_siglip
 
+# The tests expect the CPU's exact, repeatable results, also from the processes that they start.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):

@@ -12,6 +12,8 @@ from PIL import Image, ImageDraw
 from dbnet_mm.cli import main
 
 ROOT = Path(__file__).parent.parent
+# The suite hides any GPU. This is the setting that tests/gpu puts back for its own processes.
+USERS_GPUS = {name: os.environ[name] for name in ["CUDA_VISIBLE_DEVICES"] if name in os.environ}
 
 
 def reference_file(name):

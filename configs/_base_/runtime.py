@@ -15,6 +15,7 @@ default_hooks = dict(
     state=dict(type="TrainingStateHook"),
     logger=dict(type="TrainingLogHook", interval=50, log_metric_by_epoch=False),
     schedule=dict(type="PhaseScheduleHook"),
+    shapes=dict(type="ShapeOrderHook"),
     checkpoint=dict(type="AtomicCheckpointHook", interval=1000, max_keep_ckpts=2),
     model_folder=dict(type="ModelFolderHook"),
 )

@@ -56,7 +56,8 @@ def browse(cfg: Config, data: DataOptions, folder: Path, count: int, seed: int =
         region = boxes[torch.randint(len(boxes), ())]
         phrases = sampler.sample_phrases([sample.text])
         regions = Boxes(region[None, None], torch.ones(1, 1, dtype=torch.bool))
-        labels = assigner.assign(regions, unpack.truths_of([sample], phrases), phrases)[0, :, 0]
+        truths = unpack.truths_of([sample], phrases, regions.xyxy.device)
+        labels = assigner.assign(regions, truths, phrases)[0, :, 0]
         picture = draw_marks(pixels_of_inputs(item["inputs"]), [Mark(region.tolist(), "region", 1)])
         picture = with_text(picture, _label_lines(phrases.texts, labels))
         paths.append(save_picture(picture, folder / f"{sample.img_id}_labels.jpg"))

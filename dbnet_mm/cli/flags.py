@@ -80,16 +80,27 @@ def add_config(parser: ArgumentParser, without: str | None = None) -> None:
     add_options(parser)
 
 
+def add_compile(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--compile", action="store_true", help="compile the image towers, for a long run on a GPU"
+    )
+
+
 def add_runner(parser: ArgumentParser) -> None:
+    add_compile(parser)
     parser.add_argument("--work-dir", metavar="DIR", help="default: work_dirs/<config name>")
     parser.add_argument("--launcher", choices=("none", "pytorch", "slurm", "mpi"), default="none")
     parser.add_argument("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)
 
 
 def overrides(args: Namespace) -> dict[str, Any]:
-    """Those of ``--cfg-options`` and ``--work-dir``."""
-    work_dir = getattr(args, "work_dir", None)
-    return options(args) | ({"work_dir": work_dir} if work_dir else {})
+    """Those of ``--cfg-options``, ``--work-dir`` and ``--compile``."""
+    settings = options(args)
+    if work_dir := getattr(args, "work_dir", None):
+        settings["work_dir"] = work_dir
+    if getattr(args, "compile", False):
+        settings["default_hooks.compile"] = {"type": "CompileHook"}
+    return settings
 
 
 def config(args: Namespace) -> "Config":
@@ -127,4 +138,5 @@ def inferencer(args: Namespace, tiles: int | None = None) -> "PhraseInferencer":
     from dbnet_mm.inference.inferencer import PhraseInferencer
 
     import_modules(args.imports)
-    return PhraseInferencer(args.model, args.device, precision(args), tiles=tiles)
+    finder = PhraseInferencer(args.model, args.device, precision(args), tiles=tiles)
+    return finder.compile() if getattr(args, "compile", False) else finder

@@ -116,6 +116,7 @@ def _detect(parser: ArgumentParser) -> None:
     add("--format", choices=("coco", "yolo", "voc", "odvg"), help="of --labels; default: coco")
     flags.add_model(parser)
     flags.add_device(parser)
+    flags.add_compile(parser)
 
     def run(args: Namespace) -> int:
         from dbnet_mm.inference.detect import Outputs, detect, list_images
@@ -188,12 +189,16 @@ def _index(parser: ArgumentParser) -> None:
     _add_exclude(parser)
     flags.add_model(parser, _INDEX_MODEL)
     flags.add_device(parser)
+    flags.add_compile(parser)
 
     def run(args: Namespace) -> int:
         from dbnet_mm.apis.ranks import join_torchrun
 
         is_first = join_torchrun() == 0
-        update = _open_index(args, must_exist=False).update(args.folder, args.prune, args.exclude)
+        index = _open_index(args, must_exist=False)
+        if args.compile:
+            index.inferencer.compile()
+        update = index.update(args.folder, args.prune, args.exclude)
         return _report_update(update) if is_first else 0
 
     parser.set_defaults(run=run)

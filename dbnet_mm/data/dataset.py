@@ -18,7 +18,7 @@ from dbnet_mm.data.tables.cache import open_table
 from dbnet_mm.data.tables.queries import query_sets
 from dbnet_mm.data.transforms import PackPhraseInputs, build_pipeline, run_pipeline
 from dbnet_mm.utils.errors import InputError
-from dbnet_mm.utils.images import ImageError, read_image
+from dbnet_mm.utils.images import ImageError, image_size, read_image
 
 _BLANK_SIDE = 32
 _ATTEMPTS = 1000  # at a training sample, as in mmengine's datasets
@@ -141,6 +141,15 @@ class VisualGenomePhraseDataset(Dataset):
         """(H, W, 3) uint8 RGB."""
         image = self.images[index]
         return read_image(self.table.image_paths[image], bool(self.table.image_upright[image]))
+
+    def aspect_ratio(self, index: int) -> float:
+        """Width over height, from the file's header. It is 0 for a file that cannot be read."""
+        image = self.images[index]
+        try:
+            size = image_size(self.table.image_paths[image], bool(self.table.image_upright[image]))
+        except ImageError:  # loading it will report that
+            return 0.0
+        return size[0] / size[1]
 
     def load_proposals(self, index: int) -> np.ndarray | None:
         """(R, 4), best first, or None if the model makes its own."""

@@ -6,7 +6,6 @@ from typing import Any
 
 import msgspec
 import numpy as np
-import torch
 from mmdet.registry import HOOKS
 from mmengine.dist import master_only
 from mmengine.hooks import Hook
@@ -22,6 +21,7 @@ from dbnet_mm.engine.work_folder import (
     list_checkpoints,
     take_over,
 )
+from dbnet_mm.ops.tensors import to_host
 from dbnet_mm.storage.migrations import migrate_card
 from dbnet_mm.storage.model_folder import CARD_KEY, ModelCard, open_model, trained_digests
 from dbnet_mm.utils.errors import InputError, TrainingDiverged
@@ -44,8 +44,10 @@ def load_from_safe(filename: str, map_location: Any = None) -> dict[str, Any]:
 
 
 def require_finite(model: nn.Module) -> None:
-    for name, value in model.state_dict().items():
-        if not torch.isfinite(value).all():
+    state = model.state_dict()
+    are_finite = to_host([value.isfinite().all() for value in state.values()])
+    for name, is_finite in zip(state, are_finite, strict=True):
+        if not is_finite:
             raise TrainingDiverged(
                 f"{name} is no longer finite, so nothing was saved. Earlier checkpoints are "
                 "untouched. Lower the learning rate and start again."

@@ -1,10 +1,12 @@
 """Encoding each photo once, for training with a frozen region pathway."""
 
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from mmdet.registry import HOOKS
+from mmengine.dist import all_gather_object, get_dist_info
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from torch import Tensor
@@ -18,37 +20,68 @@ from dbnet_mm.utils.images import ImageError
 from dbnet_mm.utils.prefetch import prefetch
 from dbnet_mm.utils.progress import progress
 
+_GPU_BATCH = 16
 
-def _encode(
-    detector: DBNetDetector, image: np.ndarray, boxes: np.ndarray | None
-) -> tuple[Tensor, Tensor]:
-    """Boxes (R, 4) and features (R, D): of the given boxes, or of the pathway's own."""
-    pixels = torch.from_numpy(image).permute(2, 0, 1)
-    regions = detector.pathway_regions([pixels], None if boxes is None else [torch.tensor(boxes)])
-    return regions.boxes[regions.valid], regions.features[regions.valid]
+# A photo's height and width, its boxes (R, 4) and their features (R, D); or why it has none.
+_Encoded = tuple[tuple[int, int], Tensor, Tensor] | str
+
+
+def _regions_of(
+    detector: DBNetDetector, images: list[np.ndarray], boxes: list[Any]
+) -> list[tuple[Tensor, Tensor]]:
+    """Each image's boxes and features, on the CPU. Boxes that are None ask for its own."""
+    pixels = [torch.from_numpy(image).permute(2, 0, 1) for image in images]
+    given = None if boxes[0] is None else list(map(torch.tensor, boxes))
+    regions = detector.pathway_regions(pixels, given)
+    regions = regions._replace(features=regions.features.half()).to(torch.device("cpu"))
+    return [(own[valid], features[valid]) for own, features, valid in zip(*regions, strict=True)]
+
+
+def _encode_batch(
+    detector: DBNetDetector,
+    dataset: VisualGenomePhraseDataset,
+    loaded: dict[int, np.ndarray | ImageError],
+    adds_annotated: bool,
+) -> dict[int, _Encoded]:
+    images = {i: image for i, image in loaded.items() if not isinstance(image, ImageError)}
+    encoded: dict[int, _Encoded] = {i: str(loaded[i]) for i in loaded if i not in images}
+    if not images:
+        return encoded
+    shapes = {index: (image.shape[0], image.shape[1]) for index, image in images.items()}
+    asked: list[list] = [list(map(dataset.load_proposals, images))]
+    if adds_annotated:
+        asked.append([dataset.annotations(*pair)["gt_bboxes"] for pair in shapes.items()])
+    parts = [_regions_of(detector, list(images.values()), boxes) for boxes in asked]
+    for index, *own in zip(images, *parts, strict=True):
+        boxes, features = map(torch.cat, zip(*own, strict=True))
+        encoded[index] = shapes[index], boxes, features
+    return encoded
 
 
 @torch.no_grad()
 def store_regions(
     detector: DBNetDetector, dataset: VisualGenomePhraseDataset, folder: str
 ) -> RegionStore:
+    """All ranks must call it. Each encodes its share of the photos, and stores everyone's."""
     pathway = detector.region_pathway
     # An annotated box takes a stored region's feature. A pathway that pools can store its own.
     is_sampled = not dataset.test_mode and detector.matcher is None
     adds_annotated = is_sampled and isinstance(pathway, ConvRegionPathway)
     store = RegionStore(pathway.out_channels, folder, adds_annotated)
-    indices = range(len(dataset))
-    images = progress(prefetch(dataset.load_image, indices), "Encoding photos", len(indices))
-    for index, image in zip(indices, images, strict=True):
-        if isinstance(image, ImageError):
-            store.put_error(index, str(image))
-            continue
-        shape = image.shape[0], image.shape[1]
-        parts = [_encode(detector, image, dataset.load_proposals(index))]
-        if adds_annotated:
-            parts.append(_encode(detector, image, dataset.annotations(index, shape)["gt_bboxes"]))
-        boxes, features = (torch.cat(column) for column in zip(*parts, strict=True))
-        store.put(index, shape, boxes, features)
+
+    rank, ranks = get_dist_info()
+    own, size = range(rank, len(dataset), ranks), 1 if detector.device.type == "cpu" else _GPU_BATCH
+    images = progress(prefetch(dataset.load_image, own, 2 * size), "Encoding photos", len(own))
+    loaded = zip(own, images, strict=True)
+    for _ in range(0, len(dataset), size * ranks):
+        batch = _encode_batch(detector, dataset, dict(islice(loaded, size)), adds_annotated)
+        for theirs in all_gather_object(batch):
+            for index, encoded in theirs.items():
+                if isinstance(encoded, str):
+                    store.put_error(index, encoded)
+                else:
+                    store.put(index, *encoded)
+    next(loaded, None)  # ends the progress bar
     return store
 
 

@@ -1,6 +1,9 @@
 """Training steps that depend only on the seed, the step and the rank."""
 
 import logging
+import multiprocessing
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +14,9 @@ from mmengine.model import is_model_wrapper
 from mmengine.runner import IterBasedTrainLoop, Runner
 
 from dbnet_mm.data.sampler import ResumableSampler
+from dbnet_mm.engine.phrase_work import CollateWithPhraseWork
 from dbnet_mm.models import DBNetDetector
+from dbnet_mm.ops.tensors import to_host
 from dbnet_mm.utils.errors import InputError, TrainingDiverged
 from dbnet_mm.utils.heap import release_free_memory, reuse_large_blocks
 from dbnet_mm.utils.progress import progress
@@ -22,6 +27,10 @@ _STEPS_PER_RELEASE = 100
 def detector_of(runner: Runner) -> DBNetDetector:
     model: Any = runner.model
     return model.module if is_model_wrapper(model) else model
+
+
+def step_seed(seed: int, rank: int, step: int) -> int:
+    return int(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0])
 
 
 def _check_loop(runner: Runner) -> None:
@@ -79,12 +88,14 @@ class TrainingStepHook(Hook):
             reuse_large_blocks()
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
-        seeds = np.random.SeedSequence([runner.seed, runner.iter, runner.rank])
-        torch.manual_seed(int(seeds.generate_state(1)[0]))
+        torch.manual_seed(step_seed(runner.seed, runner.rank, runner.iter))
 
     def after_train_iter(
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
+        # The hooks after this one read each loss, and would wait for a GPU each time.
+        names = [name for name, value in outputs.items() if torch.is_tensor(value)]
+        outputs.update(zip(names, to_host([outputs[name] for name in names]), strict=True))
         if not outputs["loss"].isfinite():
             raise TrainingDiverged(
                 f"The loss is {outputs['loss'].item()} at iteration {runner.iter + 1}. Earlier "
@@ -98,6 +109,13 @@ class TrainingStepHook(Hook):
 class DBNetTrainLoop(IterBasedTrainLoop):
     """mmengine's iteration loop, but it resumes without loading the batches that it skips."""
 
+    def __init__(self, runner: Runner, dataloader: Any, *args: Any, **kwargs: Any) -> None:
+        # mmengine starts the workers at once. They must not outlast that, for they would lack the
+        # stored regions and the phrase work. The stream never ends, so nothing else restarts them.
+        if isinstance(dataloader, dict):
+            dataloader = {**dataloader, "persistent_workers": False}
+        super().__init__(runner, dataloader, *args, **kwargs)
+
     def _validate_if_due(self) -> None:
         if self.runner.val_loop is None or self._iter < max(self.val_begin, 1):
             return
@@ -105,6 +123,16 @@ class DBNetTrainLoop(IterBasedTrainLoop):
         if self._iter % self.val_interval == 0 or self._iter == self._max_iters:
             self.runner.val_loop.run()
             self.runner.model.train()
+
+    def _batches(self) -> Iterator[Any]:
+        """From the present step on. Forked workers share the model, so they do its phrase work."""
+        runner, loader = self.runner, self.dataloader
+        context = loader.multiprocessing_context or multiprocessing
+        if loader.num_workers and context.get_start_method() == "fork":
+            seed_of, detector = partial(step_seed, runner.seed, runner.rank), detector_of(runner)
+            collate = loader.collate_fn
+            loader.collate_fn = CollateWithPhraseWork(collate, detector, seed_of, self._iter)
+        return iter(loader)
 
     def run(self) -> torch.nn.Module:  # type: ignore[override]
         runner, sampler = self.runner, self.dataloader.sampler
@@ -119,7 +147,7 @@ class DBNetTrainLoop(IterBasedTrainLoop):
         runner.call_hook("before_train_epoch")
         self._validate_if_due()  # an interrupted run may not have finished it
 
-        batches = iter(self.dataloader)
+        batches = self._batches()
         steps = range(self._iter, self._max_iters)
         is_silent = runner.logger.handlers[0].level > logging.INFO
         runner.model.train()

@@ -1,6 +1,7 @@
 """Step 1 for decoded photos: whole or in tiles, with boxes in each photo's full-size pixels."""
 
 from collections.abc import Sequence
+from os import PathLike
 
 import numpy as np
 import torch
@@ -10,8 +11,10 @@ from dbnet_mm.inference import inputs, tiling
 from dbnet_mm.inference.inputs import Source
 from dbnet_mm.models import DBNetDetector
 from dbnet_mm.models.phrases.cache import CopyableLock
+from dbnet_mm.models.runtime.jpeg import read_jpeg_on
 from dbnet_mm.models.structures import Regions
 from dbnet_mm.ops.boxes import clip_boxes, pad_boxes
+from dbnet_mm.ops.tensors import to_device, upload_like
 from dbnet_mm.utils.images import Photo
 
 _LEAST_DECODED_SIDE = 1500  # of a tile: about twice what the networks read
@@ -23,6 +26,7 @@ class PhotoEncoder:
     def __init__(self, model: DBNetDetector, batch_size: int) -> None:
         self.model, self.batch_size = model, batch_size
         self.lock = CopyableLock()  # one batch already takes every core
+        self.decodes_on_device = False
 
     @staticmethod
     def least_side(tiles: int | None) -> int:
@@ -32,8 +36,16 @@ class PhotoEncoder:
     def decode(self, source: Source, tiles: int | None) -> Photo:
         return inputs.decode(source, self.least_side(tiles))
 
+    def load(self, source: Source, tiles: int | None) -> Photo:
+        """:meth:`decode` for the model's eyes only: the pixels may be on its GPU."""
+        is_whole = (tiles or 1) == 1  # tiles are cut on the CPU
+        if self.decodes_on_device and is_whole and isinstance(source, str | bytes | PathLike):
+            photo = read_jpeg_on(self.model.device, source, self.least_side(tiles))
+            return photo or self.decode(source, tiles)
+        return self.decode(source, tiles)
+
     def _encode_crops(self, crops: list[np.ndarray], boxes: list[Tensor] | None) -> Regions:
-        tensors = [torch.from_numpy(crop).permute(2, 0, 1) for crop in crops]
+        tensors = [torch.as_tensor(crop).permute(2, 0, 1) for crop in crops]
         with self.lock:
             return self.model.encode_regions(tensors, boxes)
 
@@ -48,7 +60,7 @@ class PhotoEncoder:
         else:
             regions = tiling.encode_boxes_in_tiles(self._encode_crops, pixels, plan, boxes)
         # "On the left" means of the photo, not of a tile.
-        shares = regions.boxes / regions.boxes.new_tensor(pixels.shape[1::-1] * 2)
+        shares = regions.boxes / upload_like(pixels.shape[1::-1] * 2, regions.boxes)
         return regions._replace(features=self.model.relocate(regions.features, shares))
 
     @torch.no_grad()
@@ -64,15 +76,15 @@ class PhotoEncoder:
             regions = self._encode_crops(pixels, given)
         else:
             parts = [
-                self._encode_in_tiles(own, tiles, given[row] if given else None)
-                for row, own in enumerate(pixels)
+                self._encode_in_tiles(photo.as_array(), tiles, given[row] if given else None)
+                for row, photo in enumerate(photos)
             ]
             regions = Regions.merge(parts, [[place] for place in range(len(parts))])
         if boxes:  # they come back exactly as given
             exact = pad_boxes(list(map(torch.from_numpy, boxes))).xyxy
-            return regions._replace(boxes=exact.to(self.model.device))
+            return regions._replace(boxes=to_device(exact, self.model.device))
         if (scales == 1).all():
             return regions
-        sizes = regions.boxes.new_tensor([photo.size for photo in photos])
-        enlarged = regions.boxes / regions.boxes.new_tensor(scales)[:, None]
+        sizes = upload_like([photo.size for photo in photos], regions.boxes)
+        enlarged = regions.boxes / upload_like(scales, regions.boxes)[:, None]
         return regions._replace(boxes=clip_boxes(enlarged, sizes))

@@ -7,7 +7,6 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
 from typing import Any, TypedDict
 
 import numpy as np
@@ -22,7 +21,8 @@ from dbnet_mm.inference.folders import FURTHER_PAGES, RAW_FILES, describe_skippe
 from dbnet_mm.inference.inputs import Images, Job, Source
 from dbnet_mm.inference.options import Options
 from dbnet_mm.inference.teacher import Teacher
-from dbnet_mm.models.postprocessing import Selection
+from dbnet_mm.models.postprocessing import Cut, Selection
+from dbnet_mm.models.runtime.jpeg import can_decode_on
 from dbnet_mm.models.structures import Classifiers, Regions
 from dbnet_mm.storage.model_folder import open_model
 from dbnet_mm.utils.errors import InputError
@@ -47,15 +47,12 @@ class Result(_Found, total=False):
     error: str  # only for an image that could not be read
 
 
-def as_detections(
-    regions: Regions, selections: Sequence[Selection], texts: Sequence[str]
-) -> list[list[Detection]]:
+def as_detections(boxes: Tensor, found: Selection, texts: Sequence[str]) -> list[Detection]:
+    """What was ``found`` among one image's ``boxes`` (R, 4)."""
+    corners = boxes.tolist()
     return [
-        [
-            {"phrase": texts[phrase], "box": list(boxes[region]), "score": score}
-            for phrase, region, score in zip(*(column.tolist() for column in found), strict=True)
-        ]
-        for boxes, found in zip(regions.boxes.tolist(), selections, strict=True)
+        {"phrase": texts[phrase], "box": list(corners[region]), "score": score}
+        for phrase, region, score in zip(*(column.tolist() for column in found), strict=True)
     ]
 
 
@@ -110,6 +107,12 @@ class PhraseInferencer:
         if examples is not None:
             self.teach_from(examples)
 
+    def compile(self) -> "PhraseInferencer":
+        """Take the tuned path, which repays its slow start in a long run. See docs/gpu.md."""
+        self.model.compile_towers()
+        self._encoder.decodes_on_device = can_decode_on(self.device)
+        return self
+
     @property
     def classes(self) -> list[str]:
         """What the model was taught, and looks for unless it is given phrases."""
@@ -141,6 +144,10 @@ class PhraseInferencer:
         """A large JPEG is decoded only as finely as the model can use."""
         return self._encoder.decode(source, tiles or self.options.tiles)
 
+    def load(self, source: Source, tiles: int | None = None) -> Photo:
+        """As :meth:`decode`, but after :meth:`compile` the pixels may be a tensor on the GPU."""
+        return self._encoder.load(source, tiles or self.options.tiles)
+
     def encode_photos(
         self,
         photos: Sequence[Photo],
@@ -158,7 +165,7 @@ class PhraseInferencer:
         jobs = list(inputs.jobs(inputs.expand_images(images, options.exclude), [], boxes))
         if not jobs:
             raise InputError("There are no images to encode.")
-        return self._encode_jobs([self.decode(job.source, tiles) for job in jobs], jobs, tiles)
+        return self._encode_jobs([self.load(job.source, tiles) for job in jobs], jobs, tiles)
 
     def _encode_jobs(self, photos: list[Photo], jobs: list[Job], tiles: int | None) -> Regions:
         given = [job.boxes for job in jobs if job.boxes is not None]
@@ -170,6 +177,12 @@ class PhraseInferencer:
         phrases = inputs.checked_phrases(texts)
         self.model.require_readable(phrases)
         return self.model.encode_phrases(phrases)
+
+    @torch.no_grad()
+    def _encode_phrases_of_each(self, texts: list[list[str]]) -> list[Classifiers]:
+        for phrases in texts:
+            self.model.require_readable(phrases)
+        return self.model.encode_phrases_of_each(texts)
 
     @torch.no_grad()
     def score(self, regions: Regions, classifiers: Classifiers) -> Tensor:
@@ -184,7 +197,10 @@ class PhraseInferencer:
         top_k: int | None = None,
         **options: Any,
     ) -> list[Selection]:
-        """Step 3 with NMS and the cut: each image's phrase indices, region indices and scores."""
+        """Step 3 with NMS and the cut: each image's phrase indices, region indices and scores.
+
+        They are on the CPU, whatever the device.
+        """
         asked = self._with(threshold=threshold, top_k=top_k, **options)
         return self.select_against(regions, classifiers, self.encode_rivals(asked), asked)
 
@@ -192,7 +208,6 @@ class PhraseInferencer:
         """The classifiers of the phrases to exclude, if there are any."""
         return self.encode_phrases(options.not_) if options.not_ else None
 
-    @torch.no_grad()
     def select_against(
         self,
         regions: Regions,
@@ -201,20 +216,33 @@ class PhraseInferencer:
         options: Options,
     ) -> list[Selection]:
         """:meth:`select`, where the phrases of ``options.not_`` are encoded as ``rivals``."""
+        return self._select(regions, classifiers, rivals, options)[1]
+
+    @torch.no_grad()
+    def _select(
+        self,
+        regions: Regions,
+        classifiers: Classifiers | list[Classifiers],
+        rivals: Classifiers | None,
+        options: Options,
+    ) -> tuple[Tensor, list[Selection]]:
+        """The boxes on the CPU, and the selections. A list has each image's own classifiers."""
         nms_iou = self.stored.card.nms_iou if options.nms_iou is None else options.nms_iou
+        # The best K are counted after any contest, so that losers leave no gaps.
+        has_contest = options.one_label or rivals
         least = options.least_score(self.threshold)
-        if not (options.one_label or rivals):
-            return self.model.select(regions, classifiers, nms_iou, least, options.top_k)
-        # The best K are counted after the contest, so that losers leave no gaps.
-        selections = self.model.select(regions, classifiers, nms_iou, least, None)
-        rival_scores = self.score(regions, rivals).sigmoid() if rivals else None
-        for image, (found, boxes) in enumerate(zip(selections, regions.boxes, strict=True)):
+        cut = Cut(nms_iou, least, None if has_contest else options.top_k)
+        all_boxes, (selections,) = self.model.select_by_cuts(regions, classifiers, [cut])
+        if not has_contest:
+            return all_boxes, selections
+        rival_scores = self.score(regions, rivals).amax(1).sigmoid().cpu() if rivals else None
+        for image, (found, boxes) in enumerate(zip(selections, all_boxes, strict=True)):
             if rival_scores is not None:
-                found = rivalry.drop_outscored(found, boxes, rival_scores[image].amax(0), nms_iou)
+                found = rivalry.drop_outscored(found, boxes, rival_scores[image], nms_iou)
             if options.one_label:
                 found = rivalry.keep_best_phrase(found, boxes, nms_iou)
             selections[image] = rivalry.keep_top_k(found, options.top_k) if options.top_k else found
-        return selections
+        return all_boxes, selections
 
     def outcomes(
         self,
@@ -236,20 +264,14 @@ class PhraseInferencer:
         rivals = self.encode_rivals(options)
 
         def load(job: Job) -> Photo:
-            return (
-                inputs.decode(job.source) if full_size else self.decode(job.source, options.tiles)
-            )
+            return inputs.decode(job.source) if full_size else self.load(job.source, options.tiles)
 
         def find(photos: list[Photo], jobs: list[Job]) -> list[list[Detection]]:
             regions = self._encode_jobs(photos, jobs, options.tiles)
-            found: list[list[Detection]] = []
-            for asked, run in groupby(job.phrases for job in jobs):
-                rows = slice(len(found), len(found) + len(list(run)))
-                own = Regions(*(column[rows] for column in regions))
-                classifiers = shared or self.encode_phrases(asked)
-                selections = self.select_against(own, classifiers, rivals, options)
-                found += as_detections(own, selections, asked)
-            return found
+            texts = [job.phrases for job in jobs]
+            classifiers = shared or self._encode_phrases_of_each(texts)
+            all_boxes, selections = self._select(regions, classifiers, rivals, options)
+            return list(map(as_detections, all_boxes, selections, texts))
 
         jobs = inputs.jobs(sources, phrases, boxes)
         for outcome in map_batches(load, find, jobs, self.batch_size):

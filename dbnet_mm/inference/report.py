@@ -30,7 +30,7 @@ def draw_detections(
         name = phrase if can_draw(phrase) else f"#{numbers[phrase]}"
         label = f"{name} {detection['score']:.2f}" if rank < _MAX_LABELS else ""
         marks.append(Mark(box, label, numbers[phrase] - 1))
-    return draw_marks(photo.pixels, marks, side)
+    return draw_marks(photo.as_array(), marks, side)
 
 
 def describe_phrase(phrase: str, numbers: dict[str, int] | None = None) -> str:

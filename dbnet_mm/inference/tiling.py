@@ -16,6 +16,7 @@ from torch import Tensor
 
 from dbnet_mm.inference.panels import find_panels
 from dbnet_mm.models.structures import Regions
+from dbnet_mm.ops.tensors import to_device, to_host
 from dbnet_mm.utils.limits import MAX_REGIONS_PER_IMAGE
 
 _MAX_ASPECT = 2.25  # a phone's screen is seen whole, and anything longer in tiles
@@ -82,6 +83,10 @@ def _crop(pixels: np.ndarray, window: Window) -> np.ndarray:
     return np.ascontiguousarray(pixels[y1:y2, x1:x2])
 
 
+def _take(features: Tensor, rows: Tensor) -> Tensor:
+    return features[to_device(rows, features.device)]
+
+
 def _inside(boxes: Tensor, windows: Tensor) -> Tensor:
     """The part of each box (..., 4) in its window. It has no area if there is none."""
     return boxes.clamp(windows[..., :2].tile(2), windows[..., 2:].tile(2))
@@ -119,13 +124,17 @@ def _complete(
 def _encode_views(
     encode: Encoder, pixels: np.ndarray, plan: list[Window], batch_size: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The boxes (R, 4), features (R, D) and ranks in their views (R,) of the regions to keep."""
+    """The boxes (R, 4), features (R, D) and ranks in their views (R,) of the regions to keep.
+
+    Only the features stay on a GPU: the geometry has too many branches for one.
+    """
     seen = []
     for start in range(0, len(plan), batch_size):
         regions = encode([_crop(pixels, w) for w in plan[start : start + batch_size]], None)
-        for view, (boxes, features, valid) in enumerate(zip(*regions, strict=True), start):
+        per_view = zip(*to_host([regions.boxes, regions.valid]), regions.features, strict=True)
+        for view, (boxes, valid, features) in enumerate(per_view, start):
             rows = valid.nonzero()[:_REGIONS_PER_VIEW, 0]
-            seen.append((boxes[rows], features[rows], rows, torch.full_like(rows, view)))
+            seen.append((boxes[rows], _take(features, rows), rows, torch.full_like(rows, view)))
     boxes, features, ranks, views = map(torch.cat, zip(*seen, strict=True))
     order = ranks.argsort(stable=True)
     windows, ranks, views = boxes.new_tensor(plan), ranks[order], views[order]
@@ -143,7 +152,7 @@ def _encode_views(
         if _is_long(x2 - x1, y2 - y1):  # squeezed, so trusted only where no finer view reaches
             are_finer = _area(windows) < 0.9 * _area(windows[view])
             keep &= ~(is_own & is_clear[:, are_finer].any(1))
-    return whole[keep], features[order[keep]], ranks[keep]
+    return whole[keep], _take(features, order[keep]), ranks[keep]
 
 
 def encode_tiles(
@@ -162,7 +171,7 @@ def encode_tiles(
         parts.append((boxes + boxes.new_tensor([x1, y1, x1, y1]), *others))
     boxes, features, ranks = map(torch.cat, zip(*parts, strict=True))
     order = ranks.argsort(stable=True)[:MAX_REGIONS_PER_IMAGE]
-    return Regions.of_one(boxes[order], features[order])
+    return Regions.of_one(to_device(boxes[order], features.device), _take(features, order))
 
 
 def encode_boxes_in_tiles(
@@ -175,5 +184,5 @@ def encode_boxes_in_tiles(
     for view in views.unique().tolist():
         own = boxes[views == view] - windows[view, :2].repeat(2)
         parts.append(encode([_crop(pixels, plan[view])], [own]).features[0])
-    features = torch.cat(parts)[views.argsort(stable=True).argsort().to(parts[0].device)]
-    return Regions.of_one(boxes.to(features.device), features)
+    features = _take(torch.cat(parts), views.argsort(stable=True).argsort())
+    return Regions.of_one(to_device(boxes, features.device), features)

@@ -5,6 +5,7 @@ Shapes are named as in ``dbnet_mm.ops``.
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -27,20 +28,29 @@ from dbnet_mm.models.objective.matched_loss import matched_losses
 from dbnet_mm.models.objective.sampled_loss import sampled_losses
 from dbnet_mm.models.phrases.cache import CHUNK, PhraseCache
 from dbnet_mm.models.phrases.taught import TaughtClasses
-from dbnet_mm.models.postprocessing import DETECT_NMS_IOU, PAPER_NMS_IOU, Selection, select_boxes
-from dbnet_mm.models.preprocessing import ImagePreprocessor
+from dbnet_mm.models.postprocessing import (
+    DETECT_NMS_IOU,
+    PAPER_NMS_IOU,
+    Cut,
+    Selection,
+    select_by_cuts,
+)
+from dbnet_mm.models.preprocessing import BatchOnHost, ImagePreprocessor
 from dbnet_mm.models.regions.adapter import RegionAdapter
 from dbnet_mm.models.regions.store import PhotoStore
+from dbnet_mm.models.runtime.compiled import compile_towers
 from dbnet_mm.models.runtime.precision import (
     PRECISIONS,
     autocast,
     full_precision,
     store_in_precision,
 )
-from dbnet_mm.models.structures import ImageBatch, Regions, take_phrases
+from dbnet_mm.models.structures import ImageBatch, Regions, places_by_key, take_phrases
 from dbnet_mm.ops.boxes import Boxes, pad_boxes
 from dbnet_mm.ops.tensors import to_device
 from dbnet_mm.utils.errors import InputError
+
+_CPU = torch.device("cpu")
 
 TRAIN_DEFAULTS = {
     "assigner": {"type": "RegionTextAssigner"},
@@ -98,13 +108,15 @@ class DBNetDetector(BaseModel):
         taught: dict | None = None,
         borrowed: Sequence[str] = (),
     ) -> None:
-        super().__init__(init_cfg=init_cfg)
+        super().__init__(BatchOnHost(), init_cfg)
         if any(value is not None for value in (backbone or {}).values()):
             raise InputError("The backbone is set as model.region_pathway.backbone.")
         if precision not in PRECISIONS:
             raise InputError(f"precision must be one of {PRECISIONS}, not {precision!r}.")
         self.precision = precision
+        self._is_final = False  # its weights will not change or move any more
         self.preprocessing: ImagePreprocessor = build(preprocessing)
+        self.preprocessing.is_exact = precision == "fp32"
         self.borrowed = tuple(borrowed)
         leave_out_of_state(self, self.borrowed)
         self.region_pathway: RegionPathway = self._build_part("region_pathway", region_pathway)
@@ -151,6 +163,10 @@ class DBNetDetector(BaseModel):
     def device(self) -> torch.device:
         return self.preprocessing.mean.device
 
+    @property
+    def _phrase_device(self) -> torch.device:
+        return _CPU if self.head.reads_phrases_on_cpu else self.device
+
     def part(self, name: str) -> torch.nn.Module:
         """The submodule that a config names, such as 'region_pathway.backbone'."""
         try:
@@ -165,7 +181,14 @@ class DBNetDetector(BaseModel):
     def for_inference(self) -> "DBNetDetector":
         """Trade the ability to train or be saved for speed. Call it on the final device."""
         self.prepare_part(self)
+        self._is_final = True
+        if self.precision == "fp32" and self.device.type == "cuda":
+            torch.backends.cudnn.allow_tf32 = False  # it keeps 10 bits of a convolution's inputs
         return self
+
+    def compile_towers(self) -> None:
+        """Run the image towers through ``torch.compile``, and then perhaps as CUDA graphs."""
+        compile_towers(self.region_pathway, self.preprocessing.square, may_record=self._is_final)
 
     def prepare_part(self, part: torch.nn.Module) -> None:
         """:meth:`for_inference` for one part, such as a tower that is opened when first used."""
@@ -194,30 +217,41 @@ class DBNetDetector(BaseModel):
         self, images: Sequence[Tensor], boxes: Sequence[Tensor] | None = None, resize: bool = True
     ) -> Regions:
         """Step 1 without the adapter."""
-        if self.photo_store and resize and not boxes:
-            return self.photo_store.get(images, self._encode_images, self.device)
-        return self._encode_images(images, boxes, resize)
+        if not (self.photo_store and resize and not boxes):
+            return self._encode_images(images, boxes, resize)
+        stored = self.photo_store.get(images, lambda new: self._encode_images(new).to(_CPU), _CPU)
+        return stored.to(self.device)
 
     def _encode_images(
         self, images: Sequence[Tensor], boxes: Sequence[Tensor] | None = None, resize: bool = True
     ) -> Regions:
         # Padding changes the features near a border, so only images of one shape go together.
-        groups: dict[tuple[int, int], list[int]] = {}
-        for index, image in enumerate(images):
-            groups.setdefault(self.preprocessing.padded_shape(image, resize), []).append(index)
+        places = places_by_key(self.preprocessing.padded_shape(image, resize) for image in images)
+        groups = [
+            self.preprocessing([to_device(images[i], self.device) for i in members], resize)
+            for members in places
+        ]
+        given = [
+            pad_boxes([boxes[i] for i in members]).to(self.device) if boxes else None
+            for members in places
+        ]
+        return Regions.merge(self._encode_groups(groups, given), places)
 
-        encoded = []
-        for members in groups.values():
-            batch = self.preprocessing([images[i].to(self.device) for i in members], resize)
-            given = pad_boxes([boxes[i].to(self.device) for i in members]) if boxes else None
-            encoded.append(self.encode_batch(batch, given))
-        return Regions.merge(encoded, list(groups.values()))
+    def _encode_groups(
+        self, groups: Sequence[ImageBatch], given: Sequence[Boxes | None]
+    ) -> list[Regions]:
+        pairs = list(zip(groups, given, strict=True))
+        resized = [boxes and batch.to_resized(boxes) for batch, boxes in pairs]
+        with self.autocast():
+            encoded = self.region_pathway.forward_groups(groups, resized)
+        return [
+            regions._replace(boxes=boxes.xyxy if boxes else batch.to_original(regions.boxes))
+            for regions, (batch, boxes) in zip(encoded, pairs, strict=True)
+        ]
 
     def encode_batch(self, batch: ImageBatch, boxes: Boxes | None = None) -> Regions:
         """The pathway's work. Boxes, in and out, are in the original images' pixels."""
-        with self.autocast():
-            regions = self.region_pathway(batch, boxes and batch.to_resized(boxes))
-        return regions._replace(boxes=boxes.xyxy if boxes else batch.to_original(regions.boxes))
+        return self._encode_groups([batch], [boxes])[0]
 
     def adapt(self, regions: Regions, sizes: Tensor, keep_boxes: bool = False) -> Regions:
         """The adapter's work, if there is one. ``sizes`` (B, 2) are the widths and heights."""
@@ -239,7 +273,9 @@ class DBNetDetector(BaseModel):
     def encode_phrases_afresh(self, phrases: Sequence[str]) -> EncodedPhrases:
         """Step 2 with the weights as they are now, past the cache."""
         with self.autocast():
-            return self.classifiers_of(self.text_encoder.encode_phrases(phrases, self.device))
+            return self.classifiers_of(
+                self.text_encoder.encode_phrases(phrases, self._phrase_device)
+            )
 
     def encode_phrases(self, phrases: Sequence[str]) -> EncodedPhrases:
         """Step 2: a classifier for each phrase. Outside training, each is computed only once."""
@@ -248,7 +284,13 @@ class DBNetDetector(BaseModel):
         if self.training:
             return self.encode_phrases_afresh(phrases)
         step = self.text_encoder.phrases_at_a_time if self.device.type == "cpu" else CHUNK
-        return self.phrase_cache.get(phrases, self.encode_phrases_afresh, self.device, step)
+        return self.phrase_cache.get(phrases, self.encode_phrases_afresh, self._phrase_device, step)
+
+    def encode_phrases_of_each(self, texts: Sequence[Sequence[str]]) -> list[EncodedPhrases]:
+        """Step 2 for each image's own phrases, in one go."""
+        encoded = self.encode_phrases([phrase for phrases in texts for phrase in phrases])
+        starts = accumulate(map(len, texts), initial=0)
+        return [take_phrases(encoded, slice(*rows)) for rows in pairwise(starts)]
 
     def require_readable(self, phrases: Sequence[str]) -> None:
         """Refuse phrases that the text encoder would read only in part."""
@@ -277,12 +319,24 @@ class DBNetDetector(BaseModel):
         top_k: int | None = None,
     ) -> list[Selection]:
         """Step 3, then NMS and the cut for each phrase on its own: one selection an image."""
+        return self.select_by_cuts(regions, classifiers, [Cut(nms_iou, threshold, top_k)])[1][0]
+
+    def select_by_cuts(
+        self, regions: Regions, classifiers: EncodedPhrases | list, cuts: Sequence[Cut]
+    ) -> tuple[Tensor, list[list[Selection]]]:
+        """The regions' boxes on the CPU, and :meth:`select` for each cut.
+
+        ``classifiers`` are for all images, or a list of each image's own.
+        """
+        is_shared = not isinstance(classifiers, list)
 
         def logits_of(rows: slice) -> Tensor:
-            return self.score(regions, take_phrases(classifiers, rows))
+            if is_shared:
+                return self.score(regions, take_phrases(classifiers, rows))
+            return self._score_each(regions, classifiers, rows)
 
-        count = len(classifiers[0])
-        return select_boxes(regions.boxes, logits_of, count, nms_iou, threshold, top_k)
+        count = max(len(own[0]) for own in ([classifiers] if is_shared else classifiers))
+        return select_by_cuts(regions.boxes, logits_of, count, cuts)
 
     # mmdet's interface
 
@@ -299,27 +353,29 @@ class DBNetDetector(BaseModel):
 
     def loss(self, inputs: Sequence[Tensor], samples: unpack.Samples) -> dict[str, Tensor]:
         phrases = self.sampler.sample_phrases([unpack.phrases_of(sample) for sample in samples])
-        truths = unpack.truths_of(samples, phrases)
+        truths = unpack.truths_of(samples, phrases, self.device)
         losses = matched_losses if self.matcher else sampled_losses
-        return losses(self, inputs, samples, truths, phrases)
+        if not ((work := samples[0].get("phrase_work")) and work.is_for(phrases)):
+            return losses(self, inputs, samples, truths, phrases)
+        with self.text_encoder.using_tokens(phrases.texts, work.tokens):
+            return losses(self, inputs, samples, truths, work.phrases)
 
     @torch.no_grad()
     def predict(self, inputs: Sequence[Tensor], samples: unpack.Samples) -> unpack.Samples:
         """Sets ``pred_instances``: ``bboxes``, ``scores``, ``labels`` and ``label_names``.
 
-        Data with classes also gets ``pred_objects``: the same at ``detect``'s NMS, for COCO's AP.
+        They are on the CPU. Data with classes also gets ``pred_objects``: the same at ``detect``'s
+        NMS, for COCO's AP.
         """
         regions, phrases = self._test_regions(inputs, samples), self._test_phrases(samples)
-        cfg, count = self.test_cfg, max(len(own[0]) for own in phrases)
-        cuts = {"pred_instances": (cfg["nms_iou"], cfg["score_thr"], cfg["max_per_phrase"])}
+        cfg = self.test_cfg
+        cuts = {"pred_instances": Cut(cfg["nms_iou"], cfg["score_thr"], cfg["max_per_phrase"])}
         if unpack.ask_for_classes(samples):
-            cuts["pred_objects"] = self.detect_nms_iou, 0.0, None
-        for field, cut in cuts.items():
-            selections = select_boxes(
-                regions.boxes, lambda rows: self._score_each(regions, phrases, rows), count, *cut
-            )
-            for sample, boxes, found in zip(samples, regions.boxes, selections, strict=True):
-                unpack.set_predictions(sample, field, boxes, found)
+            cuts["pred_objects"] = Cut(self.detect_nms_iou)
+        boxes, by_cut = self.select_by_cuts(regions, phrases, list(cuts.values()))
+        for field, selections in zip(cuts, by_cut, strict=True):
+            for sample, own, found in zip(samples, boxes, selections, strict=True):
+                unpack.set_predictions(sample, field, own, found)
         return samples
 
     def _test_regions(self, inputs: Sequence[Tensor], samples: unpack.Samples) -> Regions:
@@ -328,23 +384,19 @@ class DBNetDetector(BaseModel):
 
     def unadapted_regions(self, inputs: Sequence[Tensor], samples: unpack.Samples) -> Regions:
         """:meth:`pathway_regions` for mmdet's samples, which may carry theirs already."""
-        if stored := unpack.stored_regions_of(samples):
+        if stored := unpack.stored_regions_of(samples, self.device):
             return stored
-        images, proposals = unpack.bgr_to_rgb(inputs), unpack.proposals_of(samples)
+        # The store knows a photo by its pixels, which it reads on the CPU.
+        images = unpack.rgb_images(inputs, _CPU if self.photo_store else self.device)
+        proposals = unpack.proposals_of(samples)
         return self.pathway_regions(images, proposals, not unpack.were_resized(samples))
 
     def _test_phrases(self, samples: unpack.Samples) -> list[EncodedPhrases]:
-        """Each image's own phrases, encoded in one go."""
         texts = [unpack.phrases_of(sample) for sample in samples]
         for sample, phrases in zip(samples, texts, strict=True):
             if "queries" not in sample:  # a dataset counts such phrases in its report instead
                 self.require_readable(phrases)
-        encoded = self.encode_phrases([phrase for phrases in texts for phrase in phrases])
-        per_image, start = [], 0
-        for phrases in texts:
-            per_image.append(take_phrases(encoded, slice(start, start + len(phrases))))
-            start += len(phrases)
-        return per_image
+        return self.encode_phrases_of_each(texts)
 
     def _score_each(
         self, regions: Regions, phrases: Sequence[EncodedPhrases], rows: slice

@@ -1,7 +1,8 @@
 """What a region pathway, a text encoder and a head must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -68,6 +69,12 @@ class RegionPathway(Component, ABC):
     def forward(self, images: ImageBatch, boxes: Boxes | None = None) -> Regions:
         """Describe the given boxes, or boxes of the pathway's own."""
 
+    def forward_groups(
+        self, groups: Sequence[ImageBatch], boxes: Sequence[Boxes | None]
+    ) -> list[Regions]:
+        """:meth:`forward` for each group of a batch whose images differ in shape."""
+        return [self(images, own) for images, own in zip(groups, boxes, strict=True)]
+
     @abstractmethod
     def training_regions(
         self,
@@ -91,6 +98,7 @@ class TextEncoder(Component, ABC):
         self._frozen_vectors = PhraseCache(outlasts_training=True)
         self._last_readable: frozenset[str] = frozenset()
         self._tokenizer_lock = CopyableLock()  # Hugging Face's serve one thread at a time
+        self._ready_tokens: tuple[dict[str, int], Tensor] | None = None  # each phrase's row
 
     @property
     def phrases_at_a_time(self) -> int:
@@ -133,9 +141,21 @@ class TextEncoder(Component, ABC):
             vectors |= encoded
         return to_device(torch.from_numpy(np.stack([vectors[p] for p in phrases])), device)
 
+    @contextmanager
+    def using_tokens(self, phrases: Sequence[str], tokens: Tensor) -> Iterator[None]:
+        """Within it, these phrases are not tokenized again."""
+        self._ready_tokens = {phrase: row for row, phrase in enumerate(phrases)}, tokens
+        try:
+            yield
+        finally:
+            self._ready_tokens = None
+
     def _encode(self, phrases: Sequence[str], device: torch.device) -> Tensor:
-        with self._tokenizer_lock:
-            tokens = self.tokenize(phrases)
+        if (ready := self._ready_tokens) and all(phrase in ready[0] for phrase in phrases):
+            tokens = ready[1][[ready[0][phrase] for phrase in phrases]]
+        else:
+            with self._tokenizer_lock:
+                tokens = self.tokenize(phrases)
         return self(to_device(tokens, device))
 
     def require_readable(self, phrases: Sequence[str]) -> None:
@@ -158,6 +178,8 @@ class TextEncoder(Component, ABC):
 
 class ScoringHead(Component, ABC):
     """Where phrases meet regions. It is built with ``text_channels`` and ``region_channels``."""
+
+    reads_phrases_on_cpu = False  # whatever the model's device, because they steer its control flow
 
     @property
     def is_linear(self) -> bool:

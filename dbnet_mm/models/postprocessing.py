@@ -1,23 +1,37 @@
 """From logits to each phrase's boxes. Shapes are named as in ``dbnet_mm.ops``."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dbnet_mm.ops.nms import nms_per_phrase, suppression_matrix
+from dbnet_mm.ops.tensors import to_host
 
 PAPER_NMS_IOU = 0.3
 DETECT_NMS_IOU = 0.5  # keeps objects that overlap, such as a cow behind its calf
 
 # Pairs scored at a time: few enough for the CPU's cache, enough to keep a GPU busy.
-_CPU_PAIRS, _GPU_PAIRS = 1 << 19, 1 << 26
+_CPU_PAIRS, _GPU_PAIRS = 1 << 19, 1 << 27
 _MIN_PHRASES = 256
+_LIKELY_ABOVE_THRESHOLD, _LIKELY_SURVIVORS = 16, 96  # boxes of a phrase
+
+# Gives the logits (B, t, R) of a run of t phrases, with minus infinity at padding. All phrases'
+# logits at once could take gigabytes.
+LogitsOf = Callable[[slice], Tensor]
+
+
+class Cut(NamedTuple):
+    """Which of a phrase's boxes to keep."""
+
+    nms_iou: float  # a box removes the lower ones that overlap it by more than this
+    threshold: float = 0.0  # the least probability
+    top_k: int | None = None  # the most boxes a phrase; None keeps every survivor
 
 
 class Selection(NamedTuple):
-    """One image's N detections, ordered by phrase and then by falling score."""
+    """One image's N detections, on the CPU, ordered by phrase and then by falling score."""
 
     phrases: Tensor  # (N,) index of the phrase
     regions: Tensor  # (N,) index of the region
@@ -31,47 +45,50 @@ def _phrase_chunks(count: int, boxes: Tensor) -> list[slice]:
     return [slice(start, start + step) for start in range(0, max(count, 1), step)]
 
 
-def _by_image(images: Tensor, found: Selection, count: int) -> list[Selection]:
-    """Deal a batch's detections out to its ``count`` images, keeping their order."""
-    if count == 1:
-        return [found]
-    order = images.argsort(stable=True)
-    lengths = images.bincount(minlength=count).tolist()
-    phrases, regions, scores = (column[order].split(lengths) for column in found)
-    return [Selection(*columns) for columns in zip(phrases, regions, scores, strict=True)]
+def _survivors(logits: Tensor, suppression: Tensor, cut: Cut, first_phrase: int) -> list[Tensor]:
+    """Each image's number of detections (B,), then their phrases, regions and scores by image.
 
-
-def select_boxes(
-    boxes: Tensor,
-    logits_of: Callable[[slice], Tensor],
-    phrase_count: int,
-    nms_iou: float,
-    threshold: float = 0.0,
-    top_k: int | None = None,
-) -> list[Selection]:
-    """Cut and suppress for each phrase on its own, giving one selection an image.
-
-    Args:
-        boxes: (B, R, 4), shared by all phrases.
-        logits_of: gives the logits (B, t, R) of a run of t phrases, with minus infinity at
-            padding. All phrases' logits at once could take gigabytes.
-        phrase_count: T.
-        nms_iou: a box removes the lower ones that overlap it by more than this.
-        threshold: the least probability.
-        top_k: the most boxes a phrase; None keeps every survivor.
+    On a GPU those three may run on past the detections, since their exact number would take a wait.
     """
-    suppression = suppression_matrix(boxes, nms_iou)
-    least_logit = torch.logit(torch.tensor(threshold, dtype=torch.float64)).item()
+    if cut.threshold > 0:
+        least_logit = torch.logit(torch.tensor(cut.threshold, dtype=torch.float64)).item()
+        logits = logits.masked_fill(logits < least_logit, -torch.inf)
+    likely = _LIKELY_ABOVE_THRESHOLD if cut.threshold > 0 else _LIKELY_SURVIVORS
+    kept_logits, kept_regions, most = nms_per_phrase(logits, suppression, cut.top_k, likely)
+    is_used = kept_logits > -torch.inf  # (B, t, K)
+    if not most:
+        used = kept_regions.new_empty(3, 0).unbind()
+    elif is_used.is_cpu:
+        used = is_used.nonzero().unbind(1)
+    else:
+        used = is_used.nonzero_static(size=most, fill_value=0).unbind(1)
+    counts = is_used.sum((1, 2))
+    return [counts, used[1] + first_phrase, kept_regions[used], kept_logits[used].sigmoid()]
 
-    chunks = []
+
+def _by_image(chunks: Sequence[Sequence[Tensor]]) -> list[Selection]:
+    """Join what :func:`_survivors` gave for each run of phrases."""
+    pieces = []
+    for counts, *columns in chunks:
+        lengths = counts.tolist()
+        pieces.append(zip(*(c[: sum(lengths)].split(lengths) for c in columns), strict=True))
+    return [Selection(*map(torch.cat, zip(*own, strict=True))) for own in zip(*pieces, strict=True)]
+
+
+def select_by_cuts(
+    boxes: Tensor, logits_of: LogitsOf, phrase_count: int, cuts: Sequence[Cut]
+) -> tuple[Tensor, list[list[Selection]]]:
+    """Cut and suppress for each phrase on its own. All phrases share the ``boxes`` (B, R, 4).
+
+    Returns:
+        The boxes on the CPU and, for each cut, one selection an image. They come in one copy.
+    """
+    suppressions = [suppression_matrix(boxes, cut.nms_iou) for cut in cuts]
+    columns = []
     for rows in _phrase_chunks(phrase_count, boxes):
         logits = logits_of(rows)
-        if threshold > 0:
-            logits = logits.masked_fill(logits < least_logit, -torch.inf)
-        kept_logits, kept_regions = nms_per_phrase(logits, suppression, top_k)  # (B, t, K)
-        used = (kept_logits > -torch.inf).nonzero(as_tuple=True)
-        image, phrase, _rank = used
-        chunks.append((image, phrase + rows.start, kept_regions[used], kept_logits[used].sigmoid()))
-
-    images, phrases, regions, scores = map(torch.cat, zip(*chunks, strict=True))
-    return _by_image(images, Selection(phrases, regions, scores), len(boxes))
+        for cut, suppression in zip(cuts, suppressions, strict=True):
+            columns += _survivors(logits, suppression, cut, rows.start)
+    boxes, *columns = to_host([boxes, *columns])
+    chunks = [columns[start : start + 4] for start in range(0, len(columns), 4)]
+    return boxes, [_by_image(chunks[number :: len(cuts)]) for number in range(len(cuts))]

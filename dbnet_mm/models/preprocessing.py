@@ -5,12 +5,23 @@ from typing import Any
 
 import torch
 from mmdet.registry import MODELS
+from mmengine.model import BaseDataPreprocessor
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dbnet_mm.models.structures import ImageBatch
 from dbnet_mm.ops.resize import resize_bicubic, resize_into_square
 from dbnet_mm.ops.tensors import to_device
+
+
+class BatchOnHost(BaseDataPreprocessor):
+    """mmengine's would upload each tensor of each sample, and wait for each.
+
+    The detector joins them first, and uploads them in the background.
+    """
+
+    def forward(self, data: dict, training: bool = False) -> dict:
+        return data
 
 
 @MODELS.register_module()
@@ -48,6 +59,7 @@ class ImagePreprocessor(nn.Module):
         self.short_side, self.long_side, self.square = short_side, long_side, square
         self.interpolation, self.antialias = interpolation, antialias
         self.bgr, self.size_divisor = bgr, size_divisor
+        self.is_exact = True  # the same pixels on any device, which only float32 can appreciate
         self.register_buffer("mean", torch.tensor(mean).float().view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(std).float().view(3, 1, 1), persistent=False)
         colours = torch.cat([self.std.flatten().diag(), self.mean.view(3, 1)], 1)
@@ -78,7 +90,7 @@ class ImagePreprocessor(nn.Module):
         # A batch of one keeps the channels-last strides that the fast kernels need.
         pixels = image.permute(1, 2, 0)[None].permute(0, 3, 1, 2)
         if self.interpolation == "bicubic":
-            return resize_bicubic(pixels, shape)
+            return resize_bicubic(pixels, shape, self.is_exact)
         return F.interpolate(
             pixels.float(), shape, mode=self.interpolation, antialias=self.antialias
         )
@@ -88,7 +100,8 @@ class ImagePreprocessor(nn.Module):
 
     def forward(self, images: Sequence[Tensor], resize: bool = True) -> ImageBatch:
         """Pads to the largest image; for results independent of the batch, pass one shape."""
-        heights, widths = zip(*(self.padded_shape(image, resize) for image in images), strict=True)
+        shapes = tuple(self.padded_shape(image, resize) for image in images)
+        heights, widths = zip(*shapes, strict=True)
         padded, sides = [], []
         for image in images:
             height, width = self.resized_shape(image, resize)
@@ -98,7 +111,7 @@ class ImagePreprocessor(nn.Module):
         pixels = torch.cat(padded).contiguous(memory_format=torch.channels_last)
         sizes, original_sizes = to_device(torch.tensor(sides), pixels.device).float().chunk(2, 1)
         scales = (sizes / original_sizes).repeat(1, 2)[:, None]
-        return ImageBatch(pixels, sizes, scales, self.colours)
+        return ImageBatch(pixels, sizes, scales, self.colours, shapes)
 
 
 @MODELS.register_module()

@@ -21,9 +21,10 @@ if TYPE_CHECKING:
 Samples = Sequence["DetDataSample"]
 
 
-def bgr_to_rgb(inputs: Sequence[Tensor]) -> list[Tensor]:
-    """mmdet's pipelines give (3, H, W) images with blue first."""
-    return [torch.stack([image[2], image[1], image[0]], -1).permute(2, 0, 1) for image in inputs]
+def rgb_images(inputs: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    """On ``device``. mmdet's pipelines give (3, H, W) images with blue first."""
+    images = (to_device(image, device) for image in inputs)
+    return [torch.stack([image[2], image[1], image[0]], -1).permute(2, 0, 1) for image in images]
 
 
 def phrases_of(sample: "DetDataSample") -> list[str]:
@@ -47,12 +48,12 @@ def proposals_of(samples: Samples) -> list[Tensor] | None:
     return [s.proposals.bboxes for s in samples] if "proposals" in samples[0] else None
 
 
-def stored_regions_of(samples: Samples) -> Regions | None:
+def stored_regions_of(samples: Samples, device: torch.device) -> Regions | None:
     """The regions that were encoded ahead of time, if the samples carry them."""
     if not all("regions" in sample for sample in samples):
         return None
-    boxes, valid = pad_boxes([sample.regions.bboxes for sample in samples])
-    features = [sample.regions.features for sample in samples]
+    boxes, valid = pad_boxes([sample.regions.bboxes for sample in samples]).to(device)
+    features = [to_device(sample.regions.features, device) for sample in samples]
     filler = features[0].new_zeros(1, features[0].shape[1])  # as pad_boxes leaves one place
     return Regions(boxes, pad_sequence([*features, filler], batch_first=True)[:-1].float(), valid)
 
@@ -63,7 +64,7 @@ def sizes_of(images: Sequence[Tensor], samples: Samples = ()) -> Tensor:
     return torch.tensor([[width, height] for height, width in shapes], dtype=torch.float32)
 
 
-def truths_of(samples: Samples, phrases: PhraseBatch) -> Truths:
+def truths_of(samples: Samples, phrases: PhraseBatch, device: torch.device) -> Truths:
     """Annotated boxes, then crowds, in each image's own pixels."""
     place = {text: index for index, text in enumerate(phrases.texts)}
     boxes, indices, counts = [], [], []
@@ -79,7 +80,7 @@ def truths_of(samples: Samples, phrases: PhraseBatch) -> Truths:
     xyxy, valid = pad_boxes(boxes)
     index = pad_sequence([*indices, indices[0].new_zeros(1)], batch_first=True)[:-1]
     crowd = torch.arange(xyxy.shape[1]) >= torch.tensor(counts)[:, None]
-    return Truths(xyxy, valid, index, to_device(crowd, xyxy.device))
+    return Truths(*(to_device(column, device) for column in (xyxy, valid, index, crowd)))
 
 
 def ask_for_classes(samples: Samples) -> bool:
@@ -88,10 +89,10 @@ def ask_for_classes(samples: Samples) -> bool:
 
 
 def set_predictions(sample: "DetDataSample", field: str, boxes: Tensor, found: Selection) -> None:
-    """Store what was ``found`` among ``boxes`` (R, 4), undoing a pipeline's resizing."""
+    """Store what was ``found`` among ``boxes`` (R, 4) on the CPU, undoing a pipeline's resizing."""
     if "scale_factor" in sample:
         boxes = boxes / boxes.new_tensor(sample.scale_factor).repeat(2)
-    names = np.array(phrases_of(sample), object)[found.phrases.cpu().numpy()]
+    names = np.array(phrases_of(sample), object)[found.phrases.numpy()]
     instances = InstanceData(
         bboxes=boxes[found.regions],
         scores=found.scores,

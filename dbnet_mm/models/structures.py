@@ -1,15 +1,25 @@
 """What the parts of the detector hand each other. Shapes are named as in ``dbnet_mm.ops``."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from dbnet_mm.ops.boxes import Boxes, clip_boxes
+from dbnet_mm.ops.tensors import to_device, to_host
 
 POSITIVE, NEGATIVE, IGNORED = 1, 0, -1
+
+
+def places_by_key(keys: Iterable[Hashable]) -> list[list[int]]:
+    """The positions of equal keys, such as those of the images of each shape."""
+    groups: dict[Hashable, list[int]] = {}
+    for place, key in enumerate(keys):
+        groups.setdefault(key, []).append(place)
+    return list(groups.values())
 
 
 class ImageBatch(NamedTuple):
@@ -19,6 +29,7 @@ class ImageBatch(NamedTuple):
     sizes: Tensor  # (B, 2) width and height before padding
     scales: Tensor  # (B, 1, 4) multiply a box in the original image by this
     colours: Tensor  # (3, 4) the affine map from a pixel back to RGB, on the scale 0 to 255
+    shapes: tuple[tuple[int, int], ...] = ()  # each image's padded height and width, were it alone
 
     def to_rgb(self, pixels: Tensor) -> Tensor:
         """Undo the normalization of (B, 3, H, W), for a network that has its own."""
@@ -56,6 +67,12 @@ class Regions(NamedTuple):
     def of_image(self, index: int) -> "Regions":
         """One image's regions, as a batch of one."""
         return Regions(*(column[index : index + 1] for column in self))
+
+    def to(self, device: torch.device) -> "Regions":
+        """On ``device``. Going to the CPU waits once for a GPU, and coming from it never."""
+        if device.type == "cpu":
+            return Regions(*to_host(self))
+        return Regions(*(to_device(column, device) for column in self))
 
     @staticmethod
     def merge(parts: Sequence["Regions"], places: Sequence[Sequence[int]]) -> "Regions":
@@ -108,3 +125,15 @@ class PhraseBatch(NamedTuple):
     texts: list[str]
     own: Tensor  # (B, T) on the CPU: annotated on this image
     outside: Tensor  # (B, T) on the CPU: drawn for this image from the rest of the data
+    similar: Tensor | None = None  # the assigner's (A, T), if a loader has worked it out
+
+
+class PhraseWork(NamedTuple):
+    """What a loader's worker has worked out for a training step."""
+
+    phrases: PhraseBatch
+    tokens: Tensor  # (T, L)
+
+    def is_for(self, phrases: PhraseBatch) -> bool:
+        own = self.phrases
+        return own.texts == phrases.texts and all(map(torch.equal, own[1:3], phrases[1:3]))

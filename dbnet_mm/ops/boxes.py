@@ -1,5 +1,7 @@
 """Batched box geometry."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +13,7 @@ from dbnet_mm.ops.tensors import to_device
 
 _SAME_BOX_IOU = 0.99
 _NEARLY = 0.75
+_MOST_LOG_GROWTH = math.log(1000 / 16)  # as in Faster R-CNN
 
 
 class Boxes(NamedTuple):
@@ -18,6 +21,9 @@ class Boxes(NamedTuple):
 
     xyxy: Tensor  # (B, R, 4)
     valid: Tensor  # (B, R), False for padding
+
+    def to(self, device: torch.device) -> "Boxes":
+        return Boxes(to_device(self.xyxy, device), to_device(self.valid, device))
 
 
 def pad_boxes(per_image: Sequence[Tensor]) -> Boxes:
@@ -29,6 +35,14 @@ def pad_boxes(per_image: Sequence[Tensor]) -> Boxes:
     counts = torch.tensor([len(boxes) for boxes in per_image])
     valid = torch.arange(xyxy.shape[1]) < counts[:, None]
     return Boxes(xyxy, to_device(valid, xyxy.device))
+
+
+def join_boxes(batches: Sequence[Boxes]) -> Boxes:
+    """Several batches as one, padded to the longest."""
+    if len(batches) == 1:
+        return batches[0]
+    columns = (itertools.chain(*column) for column in zip(*batches, strict=True))
+    return Boxes(*(pad_sequence(list(rows), batch_first=True) for rows in columns))
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:
@@ -77,3 +91,41 @@ def nearest_boxes(targets: Tensor, candidates: Tensor) -> Tensor:
     close = overlap >= torch.where(best > _SAME_BOX_IOU, best, _NEARLY * best)
     by_distance = torch.cdist(targets, candidates, p=1).argmin(-1)
     return torch.where(best[..., 0] > 0, close.byte().argmax(-1), by_distance)
+
+
+def giou_loss(boxes: Tensor, targets: Tensor) -> Tensor:
+    """1 - generalized IoU of each pair of (..., 4). torchvision's masks make a GPU wait."""
+    low, high = boxes[..., :2], boxes[..., 2:]
+    shared = (high.minimum(targets[..., 2:]) - low.maximum(targets[..., :2])).clamp(min=0)
+    hull = high.maximum(targets[..., 2:]) - low.minimum(targets[..., :2])
+    shared, hull = shared[..., 0] * shared[..., 1], hull[..., 0] * hull[..., 1]
+    union = _areas(boxes) + _areas(targets) - shared
+    return 1 - (shared / (union + 1e-7) - (hull - union) / (hull + 1e-7))
+
+
+def _centres_and_sides(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    return (boxes[..., :2] + boxes[..., 2:]) * 0.5, boxes[..., 2:] - boxes[..., :2]
+
+
+def box_deltas(
+    boxes: Tensor, targets: Tensor, mask: Tensor, units: tuple[float, float] = (1.0, 1.0)
+) -> Tensor:
+    """R-CNN's offsets (..., 4) from ``boxes`` to ``targets``, and zero outside ``mask``.
+
+    They are the centre's shift in box sides, then the log of each side's growth, each in its own
+    of the two ``units``. Outside ``mask``, boxes may be empty.
+    """
+    centres, sides = _centres_and_sides(boxes)
+    new_centres, new_sides = _centres_and_sides(targets)
+    mask = mask[..., None]
+    sides, new_sides = sides.where(mask, 1), new_sides.where(mask, 1)
+    shift = (new_centres - centres).where(mask, 0) / sides
+    return torch.cat([shift / units[0], (new_sides / sides).log() / units[1]], -1)
+
+
+def apply_deltas(boxes: Tensor, deltas: Tensor, units: tuple[float, float] = (1.0, 1.0)) -> Tensor:
+    """The boxes (..., 4) that :func:`box_deltas` lead to."""
+    centres, sides = _centres_and_sides(boxes)
+    growth = (deltas[..., 2:] * units[1]).clamp(-_MOST_LOG_GROWTH, _MOST_LOG_GROWTH).exp()
+    centres, half = centres + sides * (deltas[..., :2] * units[0]), sides * growth * 0.5
+    return torch.cat([centres - half, centres + half], -1)

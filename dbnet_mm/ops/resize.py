@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from dbnet_mm.ops.tensors import to_device
+
 
 def _catmull_rom(distances: Tensor) -> Tensor:
     x = distances.abs()
@@ -20,14 +22,17 @@ def _fixed_point_weights(source: int, target: int, device: torch.device) -> tupl
     centres = (torch.arange(target, device=device).double() + 0.5) * scale
     weights = _catmull_rom((cells[:, None] + 0.5 - centres) / scale.clamp(min=1))
     weights = weights / weights.sum(0)
-    units = torch.tensor([2.0**bits for bits in range(23)], device=device).double()
+    units = to_device(torch.tensor([2.0**bits for bits in range(23)]), device).double()
     unit = (units * (weights.max() * units + 0.5 < 2**15)).max()  # the largest that fits int16
     return (weights.sign() * (weights.abs() * unit + 0.5).floor()).float(), unit.float()
 
 
-def resize_bicubic(pixels: Tensor, shape: tuple[int, int]) -> Tensor:
-    """(B, C, H, W) uint8 to float32 of ``shape``, in whole numbers as ``transformers`` has them."""
-    if torch.onnx.is_in_onnx_export():
+def resize_bicubic(pixels: Tensor, shape: tuple[int, int], exact: bool = True) -> Tensor:
+    """(B, C, H, W) uint8 to float32 of ``shape``, in whole numbers as ``transformers`` has them.
+
+    Unless it must be ``exact``, a GPU takes a faster way that is a grey level off here and there.
+    """
+    if torch.onnx.is_in_onnx_export() or (exact and not pixels.is_cpu):
         return resize_by_products(pixels, shape)
     if pixels.is_cpu:
         return F.interpolate(pixels, shape, mode="bicubic", antialias=True).float()
@@ -38,7 +43,7 @@ def resize_bicubic(pixels: Tensor, shape: tuple[int, int]) -> Tensor:
 
 
 def resize_by_products(pixels: Tensor, shape: tuple[int, int]) -> Tensor:
-    """The arithmetic of torch's 8-bit kernel, in operators that ONNX has.
+    """The arithmetic of torch's 8-bit kernel, in operators that ONNX and GPUs have.
 
     A float resize differs by a grey level here and there, which moves OWL-ViT's scores by 0.003.
     """

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pillow_heif
@@ -50,7 +50,7 @@ class ImageError(InputError):
 class Photo(NamedTuple):
     """A decoded image. Boxes are always given in its full ``size``."""
 
-    pixels: np.ndarray  # (H, W, 3) uint8 RGB, upright, perhaps reduced
+    pixels: Any  # (H, W, 3) uint8 RGB, upright, perhaps reduced: an array, or a tensor on a GPU
     size: tuple[int, int]  # width and height, upright and not reduced
     path: str | None = None
     pages: int = 1  # in its file, of which this is the first
@@ -58,6 +58,10 @@ class Photo(NamedTuple):
     @classmethod
     def of(cls, pixels: np.ndarray) -> "Photo":
         return cls(pixels, (pixels.shape[1], pixels.shape[0]))
+
+    def as_array(self) -> np.ndarray:
+        """The pixels, fetched from the GPU if they were decoded there."""
+        return self.pixels if isinstance(self.pixels, np.ndarray) else self.pixels.cpu().numpy()
 
     @property
     def scale(self) -> np.ndarray:
@@ -85,7 +89,8 @@ def decoding(name: PathLike) -> Iterator[None]:
 
 
 @contextmanager
-def _open(file: ImageFile) -> Iterator[Image.Image]:
+def open_image(file: ImageFile) -> Iterator[Image.Image]:
+    """Read the header. Any failure, also while it is open, becomes an :class:`ImageError`."""
     name = f"An image of {len(file):,} bytes" if isinstance(file, bytes) else file
     if Path(name).suffix.lower() in RAW_SUFFIXES:
         raise ImageError(name, "a camera raw file; export it as JPEG or TIFF")
@@ -95,7 +100,7 @@ def _open(file: ImageFile) -> Iterator[Image.Image]:
         yield image
 
 
-def _orientation(image: Image.Image) -> int:
+def orientation_of(image: Image.Image) -> int:
     return image.getexif().get(ExifTags.Base.Orientation, 1)
 
 
@@ -117,7 +122,7 @@ def to_eight_bits(values: np.ndarray) -> np.ndarray:
 
 def to_rgb(image: Image.Image, upright: bool = True) -> np.ndarray:
     """A new (H, W, 3) uint8 array. Transparent parts become white."""
-    if upright and _orientation(image) in range(2, 9):
+    if upright and orientation_of(image) in range(2, 9):
         image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         image = Image.fromarray(to_eight_bits(np.asarray(image)))
@@ -144,7 +149,7 @@ def _decode_deep_colour(file: ImageFile, image: Image.Image) -> Image.Image:
     if values.shape[2] == 4:
         colours.putalpha(Image.fromarray(to_eight_bits(values[..., 3])))
     if image.format == "PNG":  # a TIFF comes out of either library upright
-        colours.getexif()[ExifTags.Base.Orientation] = _orientation(image)
+        colours.getexif()[ExifTags.Base.Orientation] = orientation_of(image)
     return colours
 
 
@@ -154,11 +159,10 @@ def read_photo(file: ImageFile, least_side: int | None = None, upright: bool = T
     A large JPEG is decoded at a half, a quarter or an eighth, if its sides keep ``least_side``.
     """
     path = None if isinstance(file, bytes) else os.fspath(file)
-    with _open(file) as image:
+    with open_image(file) as image:
         pages = getattr(image, "n_frames", 1) if image.format == "TIFF" else 1
         if least_side and image.format in ("JPEG", "MPO"):
-            width, height = image.size
-            size = (height, width) if upright and _orientation(image) in range(5, 9) else image.size
+            size = _upright_size(image) if upright else image.size
             image.draft(None, (least_side, least_side))
             return Photo(to_rgb(image, upright), size, path)
         if image.format in ("PNG", "TIFF") and _is_deep_colour(image):
@@ -171,15 +175,25 @@ def read_image(path: PathLike, upright: bool = True) -> np.ndarray:
     return read_photo(path, upright=upright).pixels
 
 
+def _upright_size(image: Image.Image) -> tuple[int, int]:
+    is_sideways = image.format != "TIFF" and orientation_of(image) in range(5, 9)
+    return (image.height, image.width) if is_sideways else image.size  # a TIFF opens upright
+
+
+def image_size(path: PathLike, upright: bool = True) -> tuple[int, int]:
+    """The width and height of :func:`read_image`'s result, without decoding it."""
+    with open_image(path) as image:
+        return _upright_size(image) if upright else image.size
+
+
 def probe_image(path: Path) -> tuple[tuple[int, int], tuple[int, int]]:
     """Check that a file decodes. Returns its (width, height) as stored, and upright."""
-    with _open(path) as image:
-        stored = image.size  # but Pillow always shows a TIFF upright
-        sideways = image.format != "TIFF" and _orientation(image) in range(5, 9)
+    with open_image(path) as image:
+        sizes = image.size, _upright_size(image)
         if image.format in ("JPEG", "MPO"):
             image.draft(None, (1, 1))  # an eighth of its size
         image.load()
-    return stored, (stored[1], stored[0]) if sideways else stored
+    return sizes
 
 
 def is_image(path: Path) -> bool:

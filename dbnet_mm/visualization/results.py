@@ -12,7 +12,6 @@ from PIL import Image
 
 from dbnet_mm.evaluation.classes import COUNTING_IOU
 from dbnet_mm.evaluation.matching import Detections, judge_boxes
-from dbnet_mm.models import samples as unpack
 from dbnet_mm.visualization.drawing import (
     Mark,
     can_draw,
@@ -27,7 +26,7 @@ _MOST_ROWS = 40
 
 
 def pixels_of_inputs(inputs: torch.Tensor) -> np.ndarray:
-    return unpack.bgr_to_rgb([inputs.cpu()])[0].permute(1, 2, 0).numpy()
+    return inputs.cpu().permute(1, 2, 0).flip(2).numpy()
 
 
 def result_marks(sample: Any, threshold: float) -> dict[int, list[Mark]]:

@@ -110,7 +110,7 @@ class Page:
         self, regions: Regions, classifiers: Classifiers, names: Sequence[str], **options: Any
     ) -> list[Detection]:
         chosen = self.inferencer.select(regions, classifiers, **options)
-        return as_detections(regions, chosen, names)[0]
+        return as_detections(regions.boxes[0], chosen[0], names)
 
     def _drawn(
         self, source: EncodedPhoto, found: list[Detection], names: Sequence[str], lines: list[str]

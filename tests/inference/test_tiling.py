@@ -6,7 +6,7 @@ from helpers import noise
 from dbnet_mm import PhraseInferencer
 from dbnet_mm.inference.panels import find_panels
 from dbnet_mm.inference.tiling import encode_boxes_in_tiles, encode_tiles, plan_windows
-from dbnet_mm.models.postprocessing import select_boxes
+from dbnet_mm.models.postprocessing import Cut, select_by_cuts
 from dbnet_mm.models.structures import Regions
 
 
@@ -51,7 +51,8 @@ def test_an_object_anywhere_comes_out_once_and_whole(size, tiles):
         pixels = np.zeros((size[1], size[0], 3), np.uint8)
         pixels[y : y + sides[1], x : x + sides[0]] = 1  # too faint to be taken for a panel
         regions = encode_tiles(perfect_detector, pixels, tiles, 3)
-        [kept] = select_boxes(regions.boxes, lambda _, r=regions: r.features[None, ..., 0], 1, 0.5)
+        logits = regions.features[None, ..., 0]
+        _, [[kept]] = select_by_cuts(regions.boxes, lambda _, own=logits: own, 1, [Cut(0.5)])
         assert regions.boxes[0, kept.regions].tolist() == [[x, y, x + sides[0], y + sides[1]]]
 
 

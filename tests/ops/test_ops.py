@@ -2,9 +2,16 @@ import numpy as np
 import pytest
 import torch
 from helpers import random_boxes
-from torchvision.ops import box_iou, nms, roi_align
+from torchvision.ops import box_iou, generalized_box_iou_loss, nms, roi_align
 
-from dbnet_mm.ops.boxes import nearest_boxes, pad_boxes, pairwise_iou
+from dbnet_mm.ops.boxes import (
+    apply_deltas,
+    box_deltas,
+    giou_loss,
+    nearest_boxes,
+    pad_boxes,
+    pairwise_iou,
+)
 from dbnet_mm.ops.nms import nms_per_phrase, suppression_matrix
 from dbnet_mm.ops.resize import resize_bicubic, resize_by_products
 from dbnet_mm.ops.roi import align_by_product, as_rois, max_pool_rois
@@ -14,6 +21,20 @@ def test_iou_equals_torchvision():
     a, b = torch.from_numpy(random_boxes(np.random.default_rng(0), 2, 20))
     torch.testing.assert_close(pairwise_iou(a, b), box_iou(a, b))
     assert pairwise_iou(torch.zeros(1, 4), torch.zeros(1, 4)).item() == 0
+
+
+def test_giou_equals_torchvision():
+    a, b = torch.from_numpy(random_boxes(np.random.default_rng(0), 2, 50))
+    torch.testing.assert_close(giou_loss(a, b), generalized_box_iou_loss(a, b))
+
+
+def test_box_deltas_by_hand_and_back():
+    boxes = torch.tensor([[0.0, 0, 10, 20], [0, 0, 0, 0]])
+    targets = torch.tensor([[0.0, 5, 20, 15], [1, 1, 2, 2]])
+    deltas = box_deltas(boxes, targets, torch.tensor([True, False]), (0.1, 0.2))
+    growth = np.log(2) / 0.2
+    np.testing.assert_allclose(deltas, [[5, 0, growth, -growth], [0, 0, 0, 0]], atol=1e-6)
+    torch.testing.assert_close(apply_deltas(boxes, deltas, (0.1, 0.2))[0], targets[0])
 
 
 def test_padding_keeps_room_for_images_without_boxes():
@@ -36,7 +57,7 @@ def test_nms_equals_one_call_a_phrase(seed, top_k):
     )
     scores = torch.from_numpy(rng.normal(size=(2, 9, count)).astype("f4"))
     scores[scores < torch.linspace(-3, 3, 9)[:, None]] = -torch.inf
-    kept, index = nms_per_phrase(scores, suppression_matrix(boxes, 0.31), top_k)
+    kept, index, _ = nms_per_phrase(scores, suppression_matrix(boxes, 0.31), top_k)
     for image, phrase in np.ndindex(2, 9):
         row = scores[image, phrase]
         expected = nms(boxes[image], row, 0.31)

@@ -13,6 +13,7 @@ from dbnet_mm.models.baselines.words import BOUNDARY
 from dbnet_mm.models.interfaces import ScoringHead
 from dbnet_mm.models.runtime.precision import full_precision
 from dbnet_mm.models.structures import POSITIVE, PhraseBatch, Regions
+from dbnet_mm.ops.tensors import to_device
 
 State = tuple[Tensor, ...]  # each (N, R or 1, ...)
 
@@ -24,7 +25,7 @@ _SURELY = -1e-7  # the log-probability of a sure phrase: at 0 its logit would be
 class Words(NamedTuple):
     """What a captioner needs of each phrase."""
 
-    ids: Tensor  # (T, L) from a WordVocabulary
+    ids: Tensor  # (T, L) from a WordVocabulary, on the CPU
 
 
 class CaptionHead(ScoringHead):
@@ -42,6 +43,7 @@ class CaptionHead(ScoringHead):
     """
 
     scores_the_end: bool  # whether a score includes the probability that the phrase stops there
+    reads_phrases_on_cpu = True
 
     def __init__(
         self,
@@ -76,19 +78,23 @@ class CaptionHead(ScoringHead):
     def _log_likelihoods(self, state: State, rows: Tensor, ids: Tensor, lengths: Tensor) -> Tensor:
         """(T, R): the log-probability of phrase t's first ``lengths[t]`` ids, from ``rows[t]``.
 
-        Phrases that begin alike from one row share their steps, so "a" is read only once.
+        Phrases that begin alike from one row share their steps, so "a" is read only once. That is
+        worked out on the CPU, where all arguments but ``state`` are.
         """
         total = state[0].new_zeros(len(ids), state[0].shape[1], dtype=torch.float32)
-        going = torch.arange(len(ids), device=ids.device)
+        going = torch.arange(len(ids))
         last_words = torch.full_like(going, BOUNDARY)
         for place in range(int(lengths.max())):
             longer = lengths[going] > place
             going, rows, last_words = going[longer], rows[longer], last_words[longer]
             prefixes, rows = (rows * self._widest + last_words).unique(return_inverse=True)
-            state = tuple(part[prefixes // self._widest] for part in state)
-            state, logits = self.step(state, prefixes % self._widest)
+            sources, words = to_device(
+                torch.stack([prefixes // self._widest, prefixes % self._widest]), total.device
+            )
+            state, logits = self.step(tuple(part[sources] for part in state), words)
             last_words = ids[going, place]
-            total[going] += logits.float().log_softmax(-1)[rows, :, last_words]
+            phrase, prefix, word = to_device(torch.stack([going, rows, last_words]), total.device)
+            total[phrase] += logits.float().log_softmax(-1)[prefix, :, word]
         return total
 
     def _score_image(self, ids: Tensor, lengths: Tensor, features: Tensor) -> Tensor:
@@ -115,7 +121,9 @@ class CaptionHead(ScoringHead):
                 rows = slice(first, first + _PHRASES_AT_A_TIME)
                 for image, own in enumerate(features):
                     total[image, rows] = self._score_image(ids[rows], lengths[rows], own)
-        log_score = total / (lengths[:, None] if self.per_word else ids.shape[1])
+        log_score = total / (
+            to_device(lengths, total.device)[:, None] if self.per_word else ids.shape[1]
+        )
         log_score = log_score.clamp(max=_SURELY)
         return log_score - (-log_score.expm1()).log()  # the logit, whose sigmoid is the score
 
@@ -125,15 +133,17 @@ class CaptionHead(ScoringHead):
         """The cross-entropy for each word of an image's phrases, each on one positive region."""
         positive = labels == POSITIVE
         counted = positive.any(2)
-        run = counted.clone()
+        run = counted.to("cpu", copy=True)
         run[0, 0] = True  # a batch without annotations must still use every weight
-        images, texts = run.nonzero(as_tuple=True)
+        pairs = run.nonzero().T
+        images, texts = to_device(pairs, labels.device)
         candidates = positive[images, texts]
         drawn = (torch.rand(candidates.shape, device=labels.device) + candidates).argmax(1)
         features = self.dropout(regions.features[images, drawn].float())
 
-        ids, weights = phrases.ids[texts], counted[images, texts]
+        ids, weights = phrases.ids[pairs[1]], counted[images, texts]
         lengths = (ids != BOUNDARY).sum(1) + 1
-        rows = torch.arange(len(ids), device=ids.device)
+        rows = torch.arange(len(ids))
         total = self._log_likelihoods(self.start(features[:, None]), rows, ids, lengths)[:, 0]
-        return {"loss_words": -(total * weights).sum() / (lengths * weights).sum().clamp(min=1)}
+        words = (to_device(lengths, total.device) * weights).sum()
+        return {"loss_words": -(total * weights).sum() / words.clamp(min=1)}

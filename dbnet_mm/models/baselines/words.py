@@ -46,10 +46,25 @@ class WordVocabulary(TextEncoder):
         self.min_count, self.max_words = min_count, max_words
         self.out_channels = FIRST_WORD + size
         self.register_buffer("codes", torch.full((size,), _VACANT))
+        self._fetched: Tensor | None = None
+        self.register_load_state_dict_pre_hook(WordVocabulary._forget_codes)
+
+    def _forget_codes(self, *_hook_arguments: object) -> None:
+        self._fetched = None
+
+    def train(self, mode: bool = True) -> "WordVocabulary":
+        self._forget_codes()  # an averaging hook may have changed them
+        return super().train(mode)
+
+    def _cpu_codes(self) -> Tensor:
+        """The captioners read words on the CPU, so the codes are fetched from a GPU once."""
+        if self._fetched is None:
+            self._fetched = self.codes.cpu()
+        return self._fetched
 
     @property
     def word_count(self) -> int:
-        return int((self.codes != _VACANT).sum())
+        return int((self._cpu_codes() != _VACANT).sum())
 
     def choose_words(self, phrases: Iterable[tuple[str, int]]) -> None:
         """From each training phrase and the number of its occurrences."""
@@ -65,6 +80,7 @@ class WordVocabulary(TextEncoder):
                 "Lower model.text_encoder.min_count."
             )
         self.codes.copy_(torch.tensor(codes + [_VACANT] * (len(self.codes) - len(codes))))
+        self._forget_codes()
 
     def tokenize(self, phrases: Sequence[str]) -> Tensor:
         rows = [list(map(_code, words_of(phrase)[: self.max_words])) for phrase in phrases]
@@ -73,12 +89,13 @@ class WordVocabulary(TextEncoder):
     def forward(self, tokens: Tensor) -> Tensor:
         if not self.word_count:
             raise InputError("The vocabulary is empty. Train with VocabularyHook in custom_hooks.")
-        place = torch.searchsorted(self.codes, tokens).clamp(max=len(self.codes) - 1)
-        ids = torch.where(self.codes[place] == tokens, FIRST_WORD + place, UNKNOWN)
+        codes = self._cpu_codes() if tokens.is_cpu else self.codes
+        place = torch.searchsorted(codes, tokens).clamp(max=len(codes) - 1)
+        ids = torch.where(codes[place] == tokens, FIRST_WORD + place, UNKNOWN)
         return ids.masked_fill(tokens == 0, BOUNDARY)
 
     def unreadable(self, phrases: Sequence[str]) -> dict[str, str]:
-        known = set(self.codes.tolist()) - {_VACANT}
+        known = set(self._cpu_codes().tolist()) - {_VACANT}
         reasons = {}
         for phrase in phrases:
             words = words_of(phrase)

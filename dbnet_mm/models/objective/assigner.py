@@ -56,6 +56,8 @@ class RegionTextAssigner:
 
     def similar(self, phrases: PhraseBatch) -> Tensor:
         """(A, T): which of the batch's A own phrases are like which phrases that they meet."""
+        if phrases.similar is not None:
+            return phrases.similar
         own, chosen = phrases.own.float(), (phrases.own | phrases.outside).float()
         anchors = int(phrases.own.any(0).sum())
         if self.similarity_thr is None:

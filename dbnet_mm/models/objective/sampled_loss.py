@@ -18,12 +18,13 @@ def _sampled_regions(
     model: "DBNetDetector", inputs: Sequence[Tensor], samples: unpack.Samples, truths: Truths
 ) -> tuple[Regions, Truths, dict[str, Tensor]]:
     """The sampled regions, the truths in the same pixels, and the pathway's own losses."""
-    if stored := unpack.stored_regions_of(samples):
+    if stored := unpack.stored_regions_of(samples, model.device):
         return model.sampler.sample_encoded_regions(stored, truths.objects), truths, {}
-    batch = model.preprocessing(unpack.bgr_to_rgb(inputs), not unpack.were_resized(samples))
+    images = unpack.rgb_images(inputs, model.device)
+    batch = model.preprocessing(images, not unpack.were_resized(samples))
     truths = truths._replace(boxes=truths.boxes * batch.scales)
     given = unpack.proposals_of(samples)
-    proposals = batch.to_resized(pad_boxes(given)) if given else None
+    proposals = batch.to_resized(pad_boxes(given).to(model.device)) if given else None
     with model.autocast():
         regions, losses = model.region_pathway.training_regions(
             batch, proposals, truths.objects, model.sampler
@@ -45,6 +46,6 @@ def sampled_losses(
     with model.autocast():
         losses |= model.head.auxiliary_losses(model.text_encoder, regions)
     classifiers = model.encode_phrases_afresh(phrases.texts)
-    # Labelling comes last: its METEOR runs on the CPU, and by now a GPU has its work queued.
+    # Labelling comes last: where no loader has done its METEOR, a GPU has work queued by now.
     labels = model.assigner.assign(Boxes(regions.boxes, regions.valid), truths, phrases)
     return model.head.losses(classifiers, regions, labels, phrases) | losses

@@ -1,5 +1,6 @@
 """The paper's region pathway: one pass over the image, RoI pooling, and a top for each region."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,8 +16,8 @@ from dbnet_mm.models.regions.backbones import BackboneWithTop
 from dbnet_mm.models.regions.extras import BoxRefiner, ContextFusion
 from dbnet_mm.models.regions.levels import Level, measure_levels, pooled_levels, run_in_turn
 from dbnet_mm.models.regions.roi_extractors import RoIPoolExtractor, pool_boxes
-from dbnet_mm.models.structures import ImageBatch, Regions
-from dbnet_mm.ops.boxes import Boxes, clip_boxes, take
+from dbnet_mm.models.structures import ImageBatch, Regions, places_by_key
+from dbnet_mm.ops.boxes import Boxes, clip_boxes, join_boxes, take
 from dbnet_mm.utils.errors import InputError
 
 _POOLED_ELEMENTS = 1 << 27  # at a time in inference, which bounds its memory
@@ -82,7 +83,6 @@ class ConvRegionPathway(RegionPathway):
         self._pooled = pooled_levels(self.levels, roi_extractor.get("featmap_strides"))
         pooled = [self.levels[i] for i in self._pooled]
         channels = pooled[0].channels
-        self._coarsest_stride = max(level.stride for level in pooled)
 
         # The RPN shares its layers between maps, so it reads those of one width.
         self._searched = [i for i, level in enumerate(self.levels) if level.channels == channels]
@@ -124,16 +124,19 @@ class ConvRegionPathway(RegionPathway):
         return run_in_turn(self._trunk, pixels)
 
     def _training_maps(self, images: ImageBatch) -> list[Tensor]:
-        """A portrait beside a landscape is a third padding, which a CPU is faster without."""
-        if not images.pixels.is_cpu or (images.sizes == images.sizes[0]).all():
+        """Each image's maps as they would be without its batch, whose padding changes them."""
+        groups = places_by_key(images.shapes)
+        if len(groups) <= 1:
             return self.feature_maps(images.pixels)
-        step = self._coarsest_stride
-        own_sizes = ((images.sizes / step).ceil() * step).int().tolist()
-        per_image = []
-        for image, (width, height) in zip(images.pixels.split(1), own_sizes, strict=True):
-            own = image[..., :height, :width].contiguous(memory_format=torch.channels_last)
-            per_image.append(self.feature_maps(own))
-        return [_pad_and_join(level) for level in zip(*per_image, strict=True)]
+        per_image = {}
+        for members in groups:
+            height, width = images.shapes[members[0]]
+            own = torch.stack([images.pixels[index, :, :height, :width] for index in members])
+            maps = self.feature_maps(own.contiguous(memory_format=torch.channels_last))
+            for index, *levels in zip(members, *(m.split(1) for m in maps), strict=True):
+                per_image[index] = levels
+        in_order = (per_image[index] for index in sorted(per_image))
+        return [_pad_and_join(level) for level in zip(*in_order, strict=True)]
 
     def _features(self, maps: list[Tensor], boxes: Tensor) -> Tensor:
         """From boxes (B, R, 4) to (B, R, D)."""
@@ -165,14 +168,32 @@ class ConvRegionPathway(RegionPathway):
     def forward(self, images: ImageBatch, boxes: Boxes | None = None) -> Regions:
         if boxes is not None:
             return self._describe(self.feature_maps(images.pixels), images.sizes, boxes)
+        return self._own_regions([images])[0]
+
+    def forward_groups(
+        self, groups: Sequence[ImageBatch], boxes: Sequence[Boxes | None]
+    ) -> list[Regions]:
+        if len(groups) == 1 or boxes[0] is not None or groups[0].pixels.is_cpu:
+            return super().forward_groups(groups, boxes)
+        return self._own_regions(groups)
+
+    def _own_regions(self, groups: Sequence[ImageBatch]) -> list[Regions]:
+        """The RPN's regions. The groups share one NMS, since each would wait for a GPU."""
         if self.rpn is None:
             raise InputError(_NEEDS_BOXES)
-        maps = self.feature_maps(images.pixels)
-        outputs = self.rpn([maps[i] for i in self._searched], images.sizes)
-        regions = self._describe(maps, images.sizes, self.rpn.propose(outputs, images.sizes))
-        if self.refiner is not None:
-            regions = regions._replace(boxes=self.refiner(regions))
-        return regions
+        trunks, candidates = [self.feature_maps(images.pixels) for images in groups], []
+        for images, maps in zip(groups, trunks, strict=True):
+            outputs = self.rpn([maps[i] for i in self._searched], images.sizes)
+            candidates.append(self.rpn.candidates_of(outputs, images.sizes))
+        proposals, first, encoded = self.rpn.suppress(join_boxes(candidates)), 0, []
+        for images, maps in zip(groups, trunks, strict=True):
+            rows = slice(first, first := first + images.sizes.shape[0])
+            own = Boxes(proposals.xyxy[rows], proposals.valid[rows])
+            regions = self._describe(maps, images.sizes, own)
+            if self.refiner is not None:
+                regions = regions._replace(boxes=self.refiner(regions))
+            encoded.append(regions)
+        return encoded
 
     def training_regions(
         self, images: ImageBatch, proposals: Boxes | None, truths: Boxes, sampler: RegionTextSampler

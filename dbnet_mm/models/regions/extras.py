@@ -1,15 +1,14 @@
 """Additions to a convolutional pathway that the paper does not have."""
 
 import torch
-from mmdet.registry import TASK_UTILS
 from torch import Tensor, nn
 
-from dbnet_mm.models.regions.rpn import box_deltas
 from dbnet_mm.models.structures import Regions
-from dbnet_mm.ops.boxes import Boxes, pairwise_iou, take
+from dbnet_mm.ops.boxes import Boxes, apply_deltas, box_deltas, pairwise_iou, take
 from dbnet_mm.ops.tensors import masked_mean
 
 _REFINE_IOU = 0.5
+_UNITS = 0.1, 0.2  # of the offsets, as in Fast R-CNN
 
 
 class ContextFusion(nn.Module):
@@ -37,22 +36,18 @@ class BoxRefiner(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        coder = {"type": "DeltaXYWHBBoxCoder", "target_stds": (0.1, 0.1, 0.2, 0.2)}
-        self.coder = TASK_UTILS.build(coder)
         self.regression = nn.Linear(channels, 4, bias=False)
         nn.init.zeros_(self.regression.weight)
 
     def forward(self, regions: Regions) -> Tensor:
         """The moved boxes (B, R, 4)."""
-        deltas = self.regression(regions.features).float()
-        boxes = self.coder.decode(regions.boxes.flatten(0, 1), deltas.flatten(0, 1))
-        return boxes.reshape(regions.boxes.shape)
+        return apply_deltas(regions.boxes, self.regression(regions.features).float(), _UNITS)
 
     def loss(self, regions: Regions, truths: Boxes) -> Tensor:
         """The mean L1 error of the offsets, over the regions that are near an annotated box."""
         overlaps = pairwise_iou(truths.xyxy, regions.boxes) * truths.valid[..., None]
         best, nearest = overlaps.max(1)
         near = (best >= _REFINE_IOU) & regions.valid
-        targets = box_deltas(self.coder, regions.boxes, take(truths.xyxy, nearest), near)
+        targets = box_deltas(regions.boxes, take(truths.xyxy, nearest), near, _UNITS)
         error = (self.regression(regions.features).float() - targets).abs().mean(-1)
         return masked_mean(error, near)

@@ -13,6 +13,7 @@ from dbnet_mm.ops.roi import align_by_product, as_rois, max_pool_rois, pyramid_l
 from dbnet_mm.utils.errors import InputError
 
 _SMALL_MAP_CELLS = 640  # up to here, one matrix product beats torchvision's kernels
+_OFF_THE_MAP = -1e4
 
 
 @MODELS.register_module()
@@ -62,8 +63,12 @@ class RoIPoolExtractor(nn.Module):
         side = self.output_size
         pooled = feats[0].new_zeros(rois.shape[0], self.out_channels, side, side)
         for level, stride in enumerate(self.featmap_strides):
-            members = (levels == level).nonzero()[:, 0]
-            pooled[members] = self.pool(feats[level], rois[members], stride)
+            if rois.is_cpu:
+                members = (levels == level).nonzero()[:, 0]
+                pooled[members] = self.pool(feats[level], rois[members], stride)
+            else:  # counting the members would wait, so the others pool zeros from outside the map
+                boxes = rois[:, 1:].where((levels == level)[:, None], _OFF_THE_MAP)
+                pooled += self.pool(feats[level], torch.cat([rois[:, :1], boxes], 1), stride)
         return pooled
 
 
@@ -104,24 +109,30 @@ def pool_boxes(extractor: nn.Module, maps: Sequence[Tensor], boxes: Tensor) -> T
     if isinstance(extractor, RoIAlignExtractor) and extractor.is_faster_by_product(maps):
         size, stride = extractor.output_size, extractor.featmap_strides[0]
         return align_by_product(maps[0], boxes, size, stride, extractor.sampling_ratio)
+    if not boxes.is_cpu:
+        extractor = _our_equal(extractor) or extractor
     # Extractors cast the boxes to the maps' dtype, and bfloat16 would turn 517.3 into 516.
     with full_precision(boxes.device):
         pooled = extractor([features.float() for features in maps], as_rois(boxes))
     return pooled.to(maps[0].dtype)
 
 
-def exportable(extractor: Any) -> nn.Module:
-    """An equal extractor that ONNX can hold. mmdet's branches on how many boxes a level has."""
-    if isinstance(extractor, RoIPoolExtractor):
-        return extractor
-    from mmcv.ops import RoIAlign
-    from mmdet.models import SingleRoIExtractor
+def _is_mmdets(extractor: Any) -> bool:
+    """Asked without importing mmdet's models, which takes seconds."""
+    kind = type(extractor)
+    return kind.__name__ == "SingleRoIExtractor" and kind.__module__.startswith("mmdet.")
 
-    if type(extractor) is not SingleRoIExtractor:
-        return extractor
+
+def _our_equal(extractor: Any) -> RoIAlignExtractor | None:
+    """For mmdet's ``SingleRoIExtractor``, which branches on how many boxes a level has."""
+    if not _is_mmdets(extractor):
+        return None
+    from mmcv.ops import RoIAlign
+
     layer = extractor.roi_layers[0]
-    if not isinstance(layer, RoIAlign) or len(set(layer.output_size)) > 1:
-        raise InputError("A SingleRoIExtractor can be exported only with a square RoIAlign.")
+    is_square = isinstance(layer, RoIAlign) and len(set(layer.output_size)) == 1
+    if not is_square or layer.pool_mode != "avg":
+        return None
     return RoIAlignExtractor(
         extractor.out_channels,
         extractor.featmap_strides,
@@ -130,3 +141,10 @@ def exportable(extractor: Any) -> nn.Module:
         layer.sampling_ratio,
         layer.aligned,
     )
+
+
+def exportable(extractor: Any) -> nn.Module:
+    """An equal extractor that ONNX can hold."""
+    if (equal := _our_equal(extractor)) is None and _is_mmdets(extractor):
+        raise InputError("A SingleRoIExtractor can be exported only with a square RoIAlign.")
+    return equal or extractor

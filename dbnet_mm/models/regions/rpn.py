@@ -10,10 +10,10 @@ import torch
 from mmdet.registry import MODELS, TASK_UTILS
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torchvision.ops import nms
 
 from dbnet_mm.models.interfaces import Component
-from dbnet_mm.ops.boxes import Boxes, clip_boxes, pad_boxes, pairwise_iou, take
+from dbnet_mm.ops.boxes import Boxes, apply_deltas, box_deltas, clip_boxes, pairwise_iou, take
+from dbnet_mm.ops.nms import nms_per_image
 from dbnet_mm.ops.tensors import masked_mean
 
 _POSITIVE_IOU, _NEGATIVE_IOU = 0.7, 0.3
@@ -25,13 +25,6 @@ class AnchorOutputs(NamedTuple):
     logits: Tensor  # (B, A)
     deltas: Tensor  # (B, A, 4)
     inside: Tensor  # (B, A), False where the anchor sits on padding
-
-
-def box_deltas(coder: object, boxes: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
-    """Regression targets (B, N, 4); zero outside ``mask``, where boxes may be empty."""
-    unit = boxes.new_tensor([0, 0, 1, 1])
-    boxes, targets = boxes.where(mask[..., None], unit), targets.where(mask[..., None], unit)
-    return coder.encode(boxes, targets)  # type: ignore[attr-defined]
 
 
 def _sizes_per_map(sizes: Sequence[int], maps: int) -> list[Sequence[int]]:
@@ -76,6 +69,8 @@ class RegionProposalNetwork(Component):
         init_cfg: as in mmdet.
     """
 
+    base_anchors: Tensor  # (maps, anchors of a cell, 4) those of each map's first cell
+
     def __init__(
         self,
         in_channels: int,
@@ -93,12 +88,13 @@ class RegionProposalNetwork(Component):
         self.strides, self.candidates, self.nms_iou = strides, candidates, nms_iou
         self.train_proposals, self.test_proposals = train_proposals, test_proposals
         shared = {"type": "AnchorGenerator", "center_offset": 0.5, "ratios": ratios}
-        self.anchor_generators = [
+        generators = [
             TASK_UTILS.build(shared | {"strides": [stride], "scales": [s / stride for s in own]})
             for stride, own in zip(strides, _sizes_per_map(sizes, len(strides)), strict=True)
         ]
-        self.coder = TASK_UTILS.build({"type": "DeltaXYWHBBoxCoder"})
-        per_cell = self.anchor_generators[0].num_base_priors[0]
+        base_anchors = torch.stack([generator.base_anchors[0] for generator in generators])
+        self.register_buffer("base_anchors", base_anchors, persistent=False)
+        per_cell = base_anchors.shape[1]
         self.conv = nn.Conv2d(in_channels, channels, 3, padding=1)
         self.objectness = nn.Conv2d(channels, per_cell, 1)
         self.regression = nn.Conv2d(channels, per_cell * 4, 1)
@@ -110,8 +106,10 @@ class RegionProposalNetwork(Component):
         hidden = self.conv(features).relu_()
         logits = self.objectness(hidden).permute(0, 2, 3, 1).flatten(1).float()
         deltas = self.regression(hidden).permute(0, 2, 3, 1).reshape(*logits.shape, 4).float()
-        generator = self.anchor_generators[level]
-        anchors = generator.single_level_grid_priors(features.shape[2:], 0, device=logits.device)
+        rows, columns = (torch.arange(side, device=logits.device) for side in features.shape[2:])
+        y, x = torch.meshgrid(rows, columns, indexing="ij")
+        shifts = torch.stack([x, y, x, y], -1).reshape(-1, 1, 4) * self.strides[level]
+        anchors = (shifts + self.base_anchors[level]).reshape(-1, 4)
         cell_corners = (anchors[:, :2] + anchors[:, 2:] - self.strides[level]) / 2
         inside = (cell_corners < sizes[:, None] - 0.5).all(-1)
         return AnchorOutputs(anchors, logits, deltas, inside)
@@ -125,28 +123,26 @@ class RegionProposalNetwork(Component):
         )
 
     @torch.no_grad()
-    def propose(self, outputs: AnchorOutputs, sizes: Tensor) -> Boxes:
-        """Each image's boxes, best first."""
+    def candidates_of(self, outputs: AnchorOutputs, sizes: Tensor) -> Boxes:
+        """Each image's boxes before NMS, best first."""
         count = torch.sym_min(self.candidates, outputs.logits.shape[1])
         scores, best = outputs.logits.where(outputs.inside, -torch.inf).topk(count)
-        boxes = self.coder.decode(
-            outputs.anchors[best].flatten(0, 1), take(outputs.deltas, best).flatten(0, 1)
-        )
-        boxes = clip_boxes(boxes.reshape(*best.shape, 4), sizes)
-        usable = (boxes[..., 2:] - boxes[..., :2] >= _MIN_SIDE).all(-1) & (scores > -torch.inf)
+        boxes = clip_boxes(apply_deltas(outputs.anchors[best], take(outputs.deltas, best)), sizes)
+        is_large = (boxes[..., 2:] - boxes[..., :2] >= _MIN_SIDE).all(-1)
+        return Boxes(boxes, is_large & (scores > -torch.inf))
+
+    def suppress(self, candidates: Boxes) -> Boxes:
         limit = self.train_proposals if self.training else self.test_proposals
-        # Ranks stand in for scores, which tie often in bfloat16.
-        ranks = -torch.arange(count, device=boxes.device).float()
-        kept = []
-        for candidates, ok in zip(boxes, usable, strict=True):
-            candidates = candidates[ok]
-            kept.append(candidates[nms(candidates, ranks[ok], self.nms_iou)[:limit]])
-        return pad_boxes(kept)
+        return nms_per_image(candidates, self.nms_iou, limit)
+
+    def propose(self, outputs: AnchorOutputs, sizes: Tensor) -> Boxes:
+        """Each image's boxes, best first."""
+        return self.suppress(self.candidates_of(outputs, sizes))
 
     def losses(self, outputs: AnchorOutputs, truths: Boxes) -> dict[str, Tensor]:
         """Positive and negative anchors weigh half each, which is what sampling them aims at."""
         positive, negative, nearest = label_anchors(outputs.anchors, outputs.inside, truths)
-        targets = box_deltas(self.coder, outputs.anchors.expand_as(nearest), nearest, positive)
+        targets = box_deltas(outputs.anchors.expand_as(nearest), nearest, positive)
         entropy = F.binary_cross_entropy_with_logits(
             outputs.logits, positive.float(), reduction="none"
         )

@@ -1,0 +1,116 @@
+"""The tuned path: the image towers through ``torch.compile``, replayed as CUDA graphs.
+
+A *bucket* is the shape of a tower's input: so many photos, each padded by its own size to the same
+height and width. Wider buckets would change the features near a border. So one compiled graph with
+symbolic sizes serves all buckets, and a second serves single photos. A bucket that keeps coming
+back gets a CUDA graph of its own, which launches all its kernels in one call.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from dbnet_mm.models.structures import ImageBatch
+from dbnet_mm.utils.errors import InputError
+
+BACKEND: str | Callable = "inductor"
+# A region pathway's methods that take pixels or an ImageBatch, and never wait for the host.
+TOWER_METHODS = ("feature_maps", "encode_patches")
+# Recording should cost what replays save in some 50 calls. Each graph also holds on to memory.
+CALLS_BEFORE_RECORDING, MOST_RECORDINGS = 50, 8
+
+TowerInput = Tensor | ImageBatch
+
+
+class _Recording(NamedTuple):
+    """A CUDA graph, which always reads and writes the same tensors."""
+
+    graph: Any
+    inputs: Any
+    outputs: Any
+
+    def replay(self, inputs: TowerInput) -> Any:
+        for own, given in zip(tree_leaves(self.inputs), tree_leaves(inputs), strict=True):
+            own.copy_(given)
+        self.graph.replay()
+        return tree_map_only(Tensor, Tensor.clone, self.outputs)
+
+
+class CompiledTower:
+    """Stands in for one of the ``TOWER_METHODS`` of a pathway.
+
+    Args:
+        method: the bound method.
+        has_one_size: all photos reach it at the same height and width.
+        may_record: the weights will not change any more.
+    """
+
+    def __init__(self, method: Any, has_one_size: bool, may_record: bool) -> None:
+        self.method, self.has_one_size, self.may_record = method, has_one_size, may_record
+        self.recordings: dict[tuple, _Recording] = {}
+        self._compiled = torch.compile(method, backend=BACKEND)
+        self._calls: Counter[tuple] = Counter()
+        self._pool: Any = None  # the recordings share memory, as only one runs at a time
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple:
+        """A copy of the model, such as ``EMAHook``'s, must run its own weights."""
+        return CompiledTower, (self.method, self.has_one_size, self.may_record)
+
+    def _run(self, inputs: TowerInput) -> Any:
+        pixels, *per_image = (inputs,) if isinstance(inputs, Tensor) else inputs[:3]
+        for tensor in (pixels, *per_image):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        if not self.has_one_size:
+            torch._dynamo.maybe_mark_dynamic(pixels, (2, 3))
+        try:
+            return self._compiled(inputs)
+        except torch._dynamo.exc.BackendCompilerFailed as error:
+            cause = str(error.inner_exception).strip().partition("\n")[0]
+            raise InputError(f"Compiling failed ({cause}). Run without --compile.") from error
+
+    def _record(self, inputs: TowerInput, device: torch.device) -> _Recording:
+        gpu: Any = torch.get_device_module(device)
+        inputs = tree_map_only(Tensor, Tensor.clone, inputs)
+        graph, stream = gpu.CUDAGraph(), gpu.Stream(device)
+        self._pool = self._pool or gpu.graph_pool_handle()
+        gpu.synchronize(device)
+        with gpu.stream(stream):  # libraries set up their work space at a stream's first use
+            self._run(inputs)
+        # Other threads are decoding photos meanwhile.
+        with gpu.graph(graph, pool=self._pool, stream=stream, capture_error_mode="thread_local"):
+            return _Recording(graph, inputs, self._run(inputs))
+
+    def __call__(self, inputs: TowerInput) -> Any:
+        getattr(self.method.__self__, "open", bool)()  # a tower may still have to read its files
+        if isinstance(inputs, ImageBatch):  # the compiler would specialize on these details
+            sizes, scales = inputs.sizes.contiguous(), inputs.scales.contiguous()
+            inputs = inputs._replace(sizes=sizes, scales=scales, shapes=())
+        pixels = inputs if isinstance(inputs, Tensor) else inputs.pixels
+        device = pixels.device
+        gpu: Any = torch.get_device_module(device)
+        if not (self.may_record and hasattr(gpu, "CUDAGraph")) or torch.is_grad_enabled():
+            return self._run(inputs)
+
+        bucket = pixels.shape, device, torch.is_autocast_enabled(device.type)
+        with self._lock, gpu.device(device):
+            self._calls[bucket] += 1
+            is_due = self._calls[bucket] == CALLS_BEFORE_RECORDING + 1
+            if is_due and len(self.recordings) < MOST_RECORDINGS:
+                self.recordings[bucket] = self._record(inputs, device)
+            recording = self.recordings.get(bucket)
+            return recording.replay(inputs) if recording else self._run(inputs)
+
+
+def compile_towers(pathway: nn.Module, has_one_size: bool, may_record: bool) -> None:
+    """Make each tower of a region pathway a :class:`CompiledTower`. It compiles when first used."""
+    for module in pathway.modules():
+        for name in TOWER_METHODS:
+            if method := getattr(module, name, None):
+                plain = method.method if isinstance(method, CompiledTower) else method
+                setattr(module, name, CompiledTower(plain, has_one_size, may_record))
