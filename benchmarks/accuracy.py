@@ -67,10 +67,10 @@ class Photo(NamedTuple):
 
 
 class Model:
-    """A model in float32, whose towers' outputs come from the cache."""
+    """A model whose towers' outputs come from the cache."""
 
-    def __init__(self, name: str | Path | None, outputs: TowerOutputs) -> None:
-        self.finder = PhraseInferencer(name, "cpu", "fp32")
+    def __init__(self, name: str | Path | None, precision: str, outputs: TowerOutputs) -> None:
+        self.finder = PhraseInferencer(name, "cpu", precision)
         self.detector, self.threshold = self.finder.model, self.finder.threshold
         self.detector.text_encoder.store = None
         outputs.attach(self.detector)
@@ -186,22 +186,33 @@ def wording_rows(model: Model, photos: list[Photo]) -> Iterator[Row]:
     yield 'Largest gap between "X", "a X", "the X" and "X."', f"{spread:.2f}"
 
 
+def _each_on_its_own(boxes: Tensor, pair: Tensor) -> list[bool]:
+    """Whether each of two boxes overlaps its own object of the pair more than the other."""
+    overlap = pairwise_iou(boxes, pair)
+    return (overlap.diagonal() > overlap.flip(1).diagonal()).tolist()
+
+
+def _left_first(boxes: Tensor) -> Tensor:
+    return boxes[(boxes[:, 0] + boxes[:, 2]).argsort()]
+
+
 def side_rows(model: Model, photos: list[Photo]) -> Iterator[Row]:
     """Of two of a class, the best box must overlap the one asked for more than the other."""
-    right, is_clear = [], []
+    right, when_told, is_clear = [], [], []
     for photo in photos:
         for query, name in enumerate(photo.phrases):
-            if len(pair := photo.truths(query)) != 2:
+            if len(pair := _left_first(photo.truths(query))) != 2:
                 continue
-            pair = pair[(pair[:, 0] + pair[:, 2]).argsort()]
             asked = [f"the {name} on the left", f"the {name} on the right"]
             best = photo.regions.boxes[0, model.scores(photo, asked).argmax(1)]
-            overlap = pairwise_iou(best, pair)
-            right += (overlap.diagonal() > overlap.flip(1).diagonal()).tolist()
+            right += _each_on_its_own(best, pair)
+            two = torch.from_numpy(model.detect(photo, [name], PAPER_NMS_IOU, 2).boxes)
+            when_told += _each_on_its_own(_left_first(two), pair)
             gap = (pair[1] - pair[0])[::2].mean() / photo.width
             is_large = ((pair[:, 2:] - pair[:, :2]).prod(1) > 32**2).all()
             is_clear += [bool(is_large and gap > 0.1)] * 2
     yield "Left or right: all pairs", share(right)
+    yield "Left or right: the name's two best boxes, sorted by side", share(when_told)
     yield (
         "Left or right: over 32 x 32 pixels, and a tenth of the width apart",
         share(np.array(right)[is_clear]),
@@ -303,15 +314,18 @@ def main() -> None:
     parser.add_argument("--split", default="val", help="of --flickr")
     parser.add_argument("--model", nargs="+", help="measure these models instead")
     parser.add_argument("--cache", type=Path, default="work_dirs/accuracy")
+    parser.add_argument("--fp32", action="store_true", help="not the fastest number format")
     args = parser.parse_args()
-    outputs = TowerOutputs(args.cache / "towers.sqlite")
+    precision = "fp32" if args.fp32 else "auto"
+    outputs = TowerOutputs(args.cache / f"towers-{precision}.sqlite")
     pooled = pooled_owlvit(args.cache / "pooled.json")
     models = {"OWL-ViT as published": OWLVIT_B32, "With pooled wordings": pooled, "Default": None}
     if args.model:
         models = {name: name for name in args.model}
     table = defaultdict(list)
     for name in models.values():
-        for title, figure in measure(Model(name, outputs), args.coco, args.flickr, args.split):
+        model = Model(name, precision, outputs)
+        for title, figure in measure(model, args.coco, args.flickr, args.split):
             table[title].append(figure)
     print(machine())
     print_table(["", *models], ([title, *figures] for title, figures in table.items()))

@@ -1,6 +1,6 @@
 """Towers of published models: finding their files, and opening them, at once or when first used.
 
-The layers are those of ``transformers``. The weights are Google's, not the DBNet authors' or ours.
+The weights are Google's, not the DBNet authors' or ours.
 """
 
 from abc import ABC, abstractmethod
@@ -10,16 +10,25 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+import msgspec
 import torch
 from torch import Tensor, nn
 
 from dbnet_mm.models.building import build, parameters_on_meta
 from dbnet_mm.models.interfaces import Component, TextEncoder
 from dbnet_mm.models.phrases.cache import CopyableLock
+from dbnet_mm.models.transformer import Sizes
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import read_json
+from dbnet_mm.utils.heap import reuse_medium_blocks
 from dbnet_mm.utils.thread_flag import ThreadFlag
-from dbnet_mm.utils.weights import WEIGHTS_FILE, load_weights, locate, pretrained_weights
+from dbnet_mm.utils.weights import (
+    WEIGHTS_FILE,
+    load_weights,
+    locate,
+    pretrained_weights,
+    weights_file_of,
+)
 
 OWLVIT_B32 = "google/owlvit-base-patch32"
 SIGLIP2_B16 = "google/siglip2-base-patch16-224"
@@ -44,7 +53,7 @@ class Family(NamedTuple):
         settings = read_json(folder / "config.json", dict)
         if (kind := settings.get("model_type")) not in self.model_types:
             raise InputError(f"{pretrained} is a {kind} model, not {self.name}.")
-        return folder, _without_implementations(settings)
+        return folder, settings
 
 
 OWL = Family(
@@ -56,22 +65,16 @@ OWL = Family(
 SIGLIP = Family("a SigLIP of fixed resolution", ("siglip",), ("tokenizer.json",))
 
 
-def _without_implementations(settings: dict) -> dict:
-    """An attention setting could make ``transformers`` fetch and run a kernel."""
-    return {
-        key: _without_implementations(value) if isinstance(value, dict) else value
-        for key, value in settings.items()
-        if "implementation" not in key
-    }
-
-
-def owl_layers(settings: dict[str, Any]) -> Any:
-    """All layers of the OWL-ViT or OWLv2 that ``settings`` describe."""
-    import transformers
-
-    name = "Owlv2" if settings["model_type"] == "owlv2" else "OwlViT"
-    config = getattr(transformers, f"{name}Config").from_dict(settings)
-    return getattr(transformers, f"{name}ForObjectDetection")(config)
+# What a config.json means by leaving a size out, where that is not the default of ``Sizes``.
+_OWL = {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5, "image_size": 768}
+_OWL_TEXT = _OWL | {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8}
+_OWL_TEXT |= {"vocab_size": 49408, "max_position_embeddings": 16}
+_USUAL_SIZES = {
+    ("owlvit", "vision_config"): _OWL | {"patch_size": 32},
+    ("owlv2", "vision_config"): _OWL,
+    ("owlvit", "text_config"): _OWL_TEXT,
+    ("owlv2", "text_config"): _OWL_TEXT,
+}
 
 
 def unit_vectors(vectors: Tensor) -> Tensor:
@@ -105,11 +108,20 @@ class PretrainedTower(Component, ABC):
         self.folder, self.settings = self.family.read_settings(pretrained)
         self.config_file = (self.folder / "config.json").read_bytes()
         self.is_open = False
+        self.published_file: Path | None = None  # set where the weights can only be that file's
         self._opening = CopyableLock()
         self._stored_weights: dict[str, Tensor] | None = None
         self._prepare: Callable[[nn.Module], object] | None = None
         if not _CLOSED.is_on:
             self.open()
+
+    def sizes(self, tower: str) -> Sizes:
+        """Of the model's 'vision_config' or 'text_config'."""
+        usual = _USUAL_SIZES.get((self.settings["model_type"], tower), {})
+        try:
+            return msgspec.convert(usual | (self.settings.get(tower) or {}), Sizes)
+        except (msgspec.ValidationError, TypeError) as error:
+            raise InputError(f"{self.folder / 'config.json'}, {tower}: {error}") from None
 
     @abstractmethod
     def add_layers(self) -> dict[str, str]:
@@ -131,16 +143,21 @@ class PretrainedTower(Component, ABC):
         self._stored_weights, self._prepare = weights, prepare
 
     def open(self) -> None:
+        if self.is_open:  # a compiled graph cannot take a lock
+            return
         with self._opening:
             if self.is_open:
                 return
+            reuse_medium_blocks()
             # Otherwise whoever is building the model folder loads the weights afterwards.
             has_weights = self._stored_weights is not None or not self.is_in_model_folder
             with parameters_on_meta() if has_weights else nullcontext():
                 names = self.add_layers()
             if has_weights:
                 load_weights(self, self._weights(names), self.pretrained)
-            if self._prepare:
+            if self._prepare:  # after which the weights cannot change
+                if has_weights and self._stored_weights is None:
+                    self.published_file = weights_file_of(str(self.folder))
                 self._prepare(self)
             self.is_open, self._stored_weights, self._prepare = True, None, None
 

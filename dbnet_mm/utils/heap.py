@@ -18,3 +18,13 @@ def release_free_memory() -> None:
     """Give back the holes that tensors leave between longer-lived objects."""
     if _LIBC:
         _LIBC.malloc_trim(0)
+
+
+def reuse_medium_blocks() -> None:
+    """Keep the memory of freed tensors of up to 31 MB, which a transformer makes at every layer.
+
+    glibc raises its limits to the largest block that it has seen freed, up to 32 MB.
+    """
+    if _LIBC:
+        _LIBC.malloc.restype = ctypes.c_void_p
+        _LIBC.free(ctypes.c_void_p(_LIBC.malloc(31 << 20)))

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from mmdet.registry import MODELS
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dbnet_mm.models.pretrained import OWL, OWLVIT_B32, TextTower, owl_layers, unit_vectors
+from dbnet_mm.models.pretrained import OWL, OWLVIT_B32, TextTower, unit_vectors
+from dbnet_mm.models.transformer import Encoder, TokenEmbeddings, group
 from dbnet_mm.text.wordings import TowerInput
 
 _KNOWN_WORDS = 3000
@@ -27,12 +28,17 @@ class OwlViTTextEncoder(TextTower):
     def __init__(self, pretrained: str = OWLVIT_B32) -> None:
         super().__init__(pretrained)
         self.out_channels = self.settings.get("projection_dim", 512) + 1
-        self.length = self.settings.get("text_config", {}).get("max_position_embeddings", 16)
+        self.length = self.sizes("text_config").max_position_embeddings
 
     def add_layers(self) -> dict[str, str]:
-        kind = self.settings["model_type"]
-        towers = getattr(owl_layers(self.settings), kind)
-        self.tower, self.projection = towers.text_model, towers.text_projection
+        kind, sizes = self.settings["model_type"], self.sizes("text_config")
+        self.tower = group(
+            embeddings=TokenEmbeddings(sizes),
+            encoder=Encoder(sizes, is_causal=True),
+            final_layer_norm=sizes.norm(),
+        )
+        width = self.settings.get("projection_dim", 512)
+        self.projection = nn.Linear(sizes.hidden_size, width, bias=False)
         return {"tower": f"{kind}.text_model", "projection": f"{kind}.text_projection"}
 
     @cached_property
@@ -67,12 +73,23 @@ class OwlViTTextEncoder(TextTower):
         }
         return marked | super().unreadable(phrases)
 
+    def _states_at(self, tokens: Tensor, ends: Tensor) -> Tensor:
+        """(T, C): the tower's output at each phrase's end marker, whose place is ``ends`` (T,)."""
+        tower = self.tower
+        if not tokens.is_cpu or torch.onnx.is_in_onnx_export():
+            states = tower.encoder(tower.embeddings(tokens))
+            return states.gather(1, ends[:, None, None].expand(-1, 1, states.shape[2]))[:, 0]
+        # Attention is causal, so padding changes nothing. Phrases of one length go without any.
+        parts = [
+            tower.encoder(tower.embeddings(tokens[ends == end, : end + 1]), last_only=True)[:, 0]
+            for end in ends.unique().tolist()
+        ]
+        return torch.cat(parts)[ends.argsort(stable=True).argsort()]
+
     def embed(self, tokens: Tensor) -> Tensor:
         self.open()
-        if tokens.is_cpu and not torch.onnx.is_in_onnx_export():
-            # Attention is causal and the end marker is the largest token: the rest changes nothing.
-            tokens = tokens[:, : int(tokens.argmax(1).max()) + 1]
-        embedding = self.projection(self.tower(input_ids=tokens).pooler_output).float()
+        states = self._states_at(tokens, tokens.argmax(1))  # the end marker is the largest token
+        embedding = self.projection(self.tower.final_layer_norm(states)).float()
         return unit_vectors(F.normalize(embedding, dim=-1))
 
     def as_weights(self, embedding: Tensor) -> Tensor:

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from mmdet.registry import MODELS
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dbnet_mm.models.pretrained import SIGLIP, SIGLIP2_B16, TextTower
+from dbnet_mm.models.transformer import Encoder, TokenEmbeddings, group
 from dbnet_mm.text.wordings import TowerInput
 from dbnet_mm.utils.errors import InputError
 
@@ -24,19 +25,22 @@ class SiglipTextEncoder(TextTower):
 
     def __init__(self, pretrained: str = SIGLIP2_B16) -> None:
         super().__init__(pretrained)
-        sizes = self.settings.get("text_config", {})
-        self.out_channels = sizes.get("projection_size") or sizes.get("hidden_size", 768)
-        self.length = sizes.get("max_position_embeddings", 64)
+        sizes = self.sizes("text_config")
+        self.out_channels = sizes.projection_size or sizes.hidden_size
+        self.length = sizes.max_position_embeddings
 
     @property
     def phrases_at_a_time(self) -> int:
         return 32
 
     def add_layers(self) -> dict[str, str]:
-        from transformers import SiglipTextConfig, SiglipTextModel
-
-        model = SiglipTextModel(SiglipTextConfig.from_dict(self.settings.get("text_config", {})))
-        self.tower = getattr(model, "text_model", model)  # transformers 5.0 wraps it once more
+        sizes = self.sizes("text_config")
+        self.tower = group(
+            embeddings=TokenEmbeddings(sizes),
+            encoder=Encoder(sizes, norms_first=True),
+            final_layer_norm=sizes.norm(),
+            head=nn.Linear(sizes.hidden_size, sizes.projection_size or sizes.hidden_size),
+        )
         return {"tower": "text_model"}
 
     def load_tokenizer(self) -> Any:
@@ -60,4 +64,6 @@ class SiglipTextEncoder(TextTower):
 
     def embed(self, tokens: Tensor) -> Tensor:
         self.open()
-        return F.normalize(self.tower(input_ids=tokens).pooler_output.float(), dim=-1)
+        tower = self.tower
+        last = tower.encoder(tower.embeddings(tokens), last_only=True)[:, 0]
+        return F.normalize(tower.head(tower.final_layer_norm(last)).float(), dim=-1)

@@ -5,12 +5,11 @@ feature = scale x [unit image embedding, shift] and w = [unit text embedding, 1]
 """
 
 import hashlib
-from typing import Any
 
 import torch
 from mmdet.registry import MODELS
 from safetensors.torch import save
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import box_convert, generalized_box_iou_loss
 
@@ -23,13 +22,13 @@ from dbnet_mm.models.pretrained import (
     OWLVIT_B32,
     SHIPPED,
     PretrainedTower,
-    owl_layers,
     towers_closed,
     unit_vectors,
     weights_under,
 )
 from dbnet_mm.models.runtime.precision import full_precision
 from dbnet_mm.models.structures import ImageBatch, Regions
+from dbnet_mm.models.transformer import Encoder, PatchEmbeddings, group
 from dbnet_mm.ops.boxes import Boxes, clip_boxes, nearest_boxes, take
 from dbnet_mm.ops.tensors import masked_mean
 from dbnet_mm.utils.errors import InputError
@@ -65,6 +64,24 @@ def pack_words(vectors: Tensor) -> bytes:
     return save({"words": _in_8_bits(vectors).cpu().contiguous()})
 
 
+def _box_bias(grid: int) -> Tensor:
+    """(R, 4): logits of the box that each patch starts from, a square about its last corner."""
+    ends = torch.arange(1, grid + 1) / grid
+    centres = torch.cartesian_prod(ends, ends).flip(1)
+    boxes = F.pad(centres, (0, 2), value=1 / grid)
+    return (boxes + 1e-4).log() - (1e-4 - boxes).log1p()
+
+
+class _ThreeLayers(nn.Module):
+    def __init__(self, width: int, out_channels: int) -> None:
+        super().__init__()
+        self.dense0, self.dense1 = nn.Linear(width, width), nn.Linear(width, width)
+        self.dense2 = nn.Linear(width, out_channels)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.dense2(F.gelu(self.dense1(F.gelu(self.dense0(tokens)))))
+
+
 @MODELS.register_module()
 class OwlViTRegionPathway(PretrainedTower, RegionPathway):
     """The image tower of an OWL-ViT or OWLv2. Each patch predicts one box.
@@ -96,8 +113,8 @@ class OwlViTRegionPathway(PretrainedTower, RegionPathway):
         word_weight: float = 0.0,
     ) -> None:
         super().__init__(pretrained)
-        self.image_size = self.settings.get("vision_config", {}).get("image_size", 768)
-        self.out_channels = self.settings.get("text_config", {}).get("hidden_size", 512) + 1
+        self.image_size = self.sizes("vision_config").image_size
+        self.out_channels = self.sizes("text_config").hidden_size + 1
         self.box_loss_weight = box_loss_weight
         self.objectness_weight, self.word_weight = objectness_weight, word_weight
         self.register_buffer("_words", None, persistent=False)
@@ -107,15 +124,25 @@ class OwlViTRegionPathway(PretrainedTower, RegionPathway):
         return self.settings["model_type"] == "owlv2"
 
     def add_layers(self) -> dict[str, str]:
-        kind, model = self.settings["model_type"], owl_layers(self.settings)
-        self.tower: Any = getattr(model, kind).vision_model
-        self.layer_norm = model.layer_norm
-        self.class_head: Any = model.class_head
-        self.box_head = model.box_head
-        self.register_buffer("box_bias", model.box_bias, persistent=False)
+        kind, sizes = self.settings["model_type"], self.sizes("vision_config")
+        width = sizes.hidden_size
+        self.tower = group(
+            embeddings=PatchEmbeddings(sizes, with_class_token=True),
+            pre_layernorm=sizes.norm(),
+            encoder=Encoder(sizes),
+            post_layernorm=sizes.norm(),
+        )
+        self.layer_norm = sizes.norm()
+        self.class_head = group(
+            dense0=nn.Linear(width, self.sizes("text_config").hidden_size),
+            logit_shift=nn.Linear(width, 1),
+            logit_scale=nn.Linear(width, 1),
+        )
+        self.box_head = _ThreeLayers(width, 4)
+        self.register_buffer("box_bias", _box_bias(sizes.grid), persistent=False)
         heads = ["layer_norm", "class_head", "box_head"]
         if self.predicts_objectness:
-            self.objectness_head = model.objectness_head.requires_grad_(False)  # no loss reaches it
+            self.objectness_head = _ThreeLayers(width, 1).requires_grad_(False)  # it has no loss
             heads.append("objectness_head")
         return {"tower": f"{kind}.vision_model"} | {name: name for name in heads}
 
@@ -161,7 +188,9 @@ class OwlViTRegionPathway(PretrainedTower, RegionPathway):
         self.open()
         if images.pixels.shape[2:] != (self.image_size, self.image_size):
             raise InputError(f"This OWL-ViT needs preprocessing.short_side={self.image_size}.")
-        tokens = self.tower.post_layernorm(self.tower(images.pixels).last_hidden_state)
+        tower = self.tower
+        tokens = tower.encoder(tower.pre_layernorm(tower.embeddings(images.pixels)))
+        tokens = tower.post_layernorm(tokens)
         with full_precision(tokens.device):
             return self.layer_norm((tokens[:, 1:] * tokens[:, :1]).float())
 

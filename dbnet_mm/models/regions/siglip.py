@@ -6,11 +6,9 @@ much of each patch lies in a box gives a vector for the box, in the same space a
 Shapes: B images, R boxes, P patches, C channels, N attention heads.
 """
 
-from typing import Any
-
 import torch
 from mmdet.registry import MODELS
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dbnet_mm.models.interfaces import RegionPathway
@@ -18,6 +16,7 @@ from dbnet_mm.models.objective.sampler import RegionTextSampler
 from dbnet_mm.models.pretrained import SIGLIP, SIGLIP2_B16, PretrainedTower
 from dbnet_mm.models.runtime.precision import full_precision
 from dbnet_mm.models.structures import ImageBatch, Regions
+from dbnet_mm.models.transformer import MLP, Encoder, PatchEmbeddings, group
 from dbnet_mm.ops.boxes import Boxes
 from dbnet_mm.ops.resize import squash_corner
 from dbnet_mm.utils.errors import InputError
@@ -50,10 +49,9 @@ class SiglipRegionPathway(PretrainedTower, RegionPathway):
         self, pretrained: str = SIGLIP2_B16, region_weight: float = 1.0, photo_weight: float = 0.0
     ) -> None:
         super().__init__(pretrained)
-        sizes = self.settings.get("vision_config", {})
-        self.out_channels = sizes.get("hidden_size", 768)
-        self.image_size = sizes.get("image_size", 224)
-        self.grid = self.image_size // sizes.get("patch_size", 16)
+        sizes = self.sizes("vision_config")
+        self.out_channels, self.image_size = sizes.hidden_size, sizes.image_size
+        self.grid = sizes.grid
         self.region_weight, self.photo_weight = region_weight, photo_weight
 
     @property
@@ -61,15 +59,17 @@ class SiglipRegionPathway(PretrainedTower, RegionPathway):
         return True
 
     def add_layers(self) -> dict[str, str]:
-        from transformers import SiglipVisionConfig, SiglipVisionModel
-
-        config = SiglipVisionConfig.from_dict(self.settings.get("vision_config", {}))
-        model = SiglipVisionModel(config)
-        tower: Any = getattr(model, "vision_model", model)  # transformers 5.0 wraps it once more
-        # We pool for ourselves. The attention is kept apart, since its weights are read directly.
-        self.tower, self.attention = tower, tower.head.attention
-        tower.use_head = False
-        del tower.head.attention
+        sizes = self.sizes("vision_config")
+        head = group(layernorm=sizes.norm(), mlp=MLP(sizes))
+        head.probe = nn.Parameter(torch.zeros(1, 1, sizes.hidden_size))
+        self.tower = group(
+            embeddings=PatchEmbeddings(sizes, with_class_token=False),
+            encoder=Encoder(sizes, norms_first=True),
+            post_layernorm=sizes.norm(),
+            head=head,
+        )
+        # The head's attention is kept apart, since :meth:`pool` reads its weights directly.
+        self.attention = nn.MultiheadAttention(sizes.hidden_size, sizes.num_attention_heads)
         return {"tower": "vision_model", "attention": "vision_model.head.attention"}
 
     def encode_patches(self, images: ImageBatch) -> Tensor:
@@ -78,7 +78,7 @@ class SiglipRegionPathway(PretrainedTower, RegionPathway):
         with full_precision(images.pixels.device):
             small = squash_corner(images.pixels, images.sizes, self.image_size)
             pixels = images.to_rgb(small) / 127.5 - 1
-        return self.tower(pixels).last_hidden_state
+        return self.tower.post_layernorm(self.tower.encoder(self.tower.embeddings(pixels)))
 
     def pool(self, patches: Tensor, shares: Tensor) -> Tensor:
         """Unit vectors (B, R, C). With all ``shares`` (B, R, P) at 1, SigLIP's own embedding."""

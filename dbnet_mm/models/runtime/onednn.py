@@ -14,10 +14,14 @@ def has_bfloat16_instructions(device: torch.device) -> bool:
     return device.type == "cpu" and is_supported() and torch.backends.mkldnn.is_available()
 
 
-def can_pack(layer: nn.Linear) -> bool:
+def has_amx() -> bool:
+    return getattr(torch.cpu, "_is_amx_tile_supported", lambda: False)()
+
+
+def can_pack(device: torch.device) -> bool:
     operators = "_reorder_linear_weight", "_linear_pointwise"
     has_operators = all(hasattr(torch.ops.mkldnn, name) for name in operators)
-    return has_operators and has_bfloat16_instructions(layer.weight.device)
+    return has_operators and has_bfloat16_instructions(device)
 
 
 class PackedLinear(nn.Module):

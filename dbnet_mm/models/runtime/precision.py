@@ -1,12 +1,14 @@
-"""Choosing between bfloat16 and float32."""
+"""Choosing among float32, bfloat16 and 8-bit integers."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 
 import torch
 from torch import Tensor, nn
 
-from dbnet_mm.models.runtime import onednn
+from dbnet_mm.models.runtime import int8, onednn
+from dbnet_mm.models.runtime.rounded_weights import rounded_weights
 
 PRECISIONS = ("auto", "bf16", "fp32")
 
@@ -20,6 +22,14 @@ def gains_from_bfloat16(device: torch.device) -> bool:
 
 def uses_bfloat16(precision: str, device: torch.device) -> bool:
     return precision == "bf16" or (precision == "auto" and gains_from_bfloat16(device))
+
+
+def uses_int8(precision: str, device: torch.device) -> bool:
+    """For the linear layers of pretrained towers that do not train.
+
+    With AMX, bfloat16 products are so fast that rounding each input would cost more than it saves.
+    """
+    return precision == "auto" and int8.has_kernels(device) and not onednn.has_amx()
 
 
 def autocast(precision: str, device: torch.device) -> AbstractContextManager:
@@ -53,17 +63,37 @@ def store_in_precision(module: nn.Module, precision: str, device: torch.device) 
     children that it runs outside autocast; ``packed_parts`` those whose linear layers are only
     ever called, and so may be replaced.
     """
+    if uses_int8(precision, device):
+        store_in_8_bits(module, int8.OneDnnLinear)
     if uses_bfloat16(precision, device):
-        _store_in_bfloat16(module, pack=False)
+        for owner, layers in _replaceable_layers(module) if onednn.can_pack(device) else ():
+            for name, layer in layers.items():
+                owner.set_submodule(name, onednn.PackedLinear(layer))
+        _store_in_bfloat16(module)
 
 
-def _store_in_bfloat16(module: nn.Module, pack: bool) -> None:
+def _replaceable_layers(module: nn.Module) -> Iterator[tuple[nn.Module, dict[str, nn.Linear]]]:
+    """Each module whose ``packed_parts`` hold linear layers, with those layers by name."""
+    for owner in [m for m in module.modules() if hasattr(m, "packed_parts")]:
+        parts = tuple(f"{part}." for part in owner.packed_parts)  # type: ignore[union-attr]
+        inside = {n: m for n, m in owner.named_modules() if n.startswith(parts)}
+        if layers := {n: m for n, m in inside.items() if isinstance(m, nn.Linear)}:
+            yield owner, layers
+
+
+def store_in_8_bits(module: nn.Module, kind: type[int8.Int8Linear]) -> None:
+    """Put layers of this ``kind`` in place of the linear layers of all ``packed_parts``."""
+    for owner, layers in _replaceable_layers(module):
+        origin = getattr(owner, "published_file", None)
+        for name, weight in rounded_weights(layers, type(owner).__name__, origin).items():
+            owner.set_submodule(name, kind(weight, layers[name].bias))
+
+
+def _store_in_bfloat16(module: nn.Module) -> None:
     for name, child in module.named_children():
         if name in getattr(module, "float32_parts", ()):
             continue
-        if not isinstance(child, nn.Linear | nn.Conv2d):
-            _store_in_bfloat16(child, pack or name in getattr(module, "packed_parts", ()))
-        elif pack and isinstance(child, nn.Linear) and onednn.can_pack(child):
-            setattr(module, name, onednn.PackedLinear(child))
-        else:
+        if isinstance(child, nn.Linear | nn.Conv2d):
             child.bfloat16()
+        else:
+            _store_in_bfloat16(child)
