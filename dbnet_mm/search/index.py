@@ -174,13 +174,17 @@ class PhraseIndex:
         def load(path: str) -> Photo:
             with decoding(path):
                 digests[path] = digest_of(path)
-            return self.inferencer.decode(path)
+            return self.inferencer.load(path)
 
         def encode(photos: list[Photo], own_paths: list[str]) -> list[_Encoded]:
-            regions, encoded = self.inferencer.encode_photos(photos), []
+            tiles = self.inferencer.options.tiles
+            views = [len(tiling.plan_windows(*photo.size, tiles)) for photo in photos]
+            counts = [self.regions * -(-count // 2) for count in views]
+            # Padding comes last, so the first regions are all that must leave a GPU.
+            leading = (part[:, : max(counts)] for part in self.inferencer.encode_photos(photos))
+            regions, encoded = Regions(*leading).to(torch.device("cpu")), []
             for row, (photo, path) in enumerate(zip(photos, own_paths, strict=True)):
-                views = tiling.plan_windows(*photo.size, self.inferencer.options.tiles)
-                kept = regions.valid[row].nonzero()[: self.regions * -(-len(views) // 2), 0]
+                kept = regions.valid[row].nonzero()[: counts[row], 0]
                 boxes, features = regions.boxes[row, kept], regions.features[row, kept]
                 encoded.append(
                     _Encoded(path, digests[path], photo.pages, _array(boxes), _array(features))

@@ -23,7 +23,8 @@ from dbnet_mm.models.pretrained import towers_in
 from dbnet_mm.models.regions.roi_extractors import exportable
 from dbnet_mm.models.structures import ImageBatch
 from dbnet_mm.ops.boxes import Boxes
-from dbnet_mm.storage.export_check import find_disagreement
+from dbnet_mm.storage.export_check import INT8_TOLERANCE, TOLERANCE, find_disagreement
+from dbnet_mm.storage.export_int8 import round_towers
 from dbnet_mm.storage.model_folder import StoredModel
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import atomic_folder, write_json
@@ -181,23 +182,36 @@ def _write_tokenizer(encoder: TextEncoder, folder: Path) -> dict[str, Any]:
     return {"tokens": "custom"}
 
 
+def _opened(stored: StoredModel) -> DBNetDetector:
+    detector = stored.build(precision="fp32").for_inference()
+    detector.require_linear("An export")
+    for tower in towers_in(detector).values():  # a borrowed one cannot open while it is traced
+        tower.open()
+    return detector
+
+
 @torch.no_grad()
-def export(stored: StoredModel, folder: Path) -> None:
-    """Write both graphs in float32, ``export.json`` and any tokenizer, if they match PyTorch."""
+def export(stored: StoredModel, folder: Path, int8: bool = False) -> None:
+    """Write both graphs, ``export.json`` and any tokenizer, if they match PyTorch.
+
+    The graphs are float32, except that ``int8`` stores and runs pretrained towers in 8 bits.
+    """
     if torch.__version__ < _OLDEST_TORCH:
         raise InputError(
             f"Exporting needs torch {_OLDEST_TORCH} or later, not {torch.__version__}. In the "
             'dbnet_mm folder, run: pip install ".[export]"'
         )
     require_new_folder(folder)
-    detector = stored.build(precision="fp32").for_inference()
-    detector.require_linear("An export")
-    for tower in towers_in(detector).values():  # a borrowed one cannot open while it is traced
-        tower.open()
+    detector = traced = _opened(stored)
+    if int8 and not towers_in(detector):
+        raise InputError(f"--int8 is for pretrained towers, and {stored.name} has none.")
+    if int8:
+        round_towers(traced := _opened(stored))
     with atomic_folder(folder) as draft:
-        _write_regions(detector, draft / REGIONS_FILE)
-        _write_phrases(detector, draft / PHRASES_FILE)
-        if fault := find_disagreement(detector, draft / REGIONS_FILE, draft / PHRASES_FILE):
+        graphs = draft / REGIONS_FILE, draft / PHRASES_FILE
+        _write_regions(traced, graphs[0])
+        _write_phrases(traced, graphs[1])
+        if fault := find_disagreement(detector, *graphs, INT8_TOLERANCE if int8 else TOLERANCE):
             raise InputError(
                 f"Nothing was written, since the export of {stored.name} by torch "
                 f"{torch.__version__} differs from the model: {fault}."

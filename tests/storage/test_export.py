@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,8 +8,10 @@ from helpers import MMDET_PATHWAYS, noise, run, tiny_model_config
 
 from dbnet_mm import PhraseInferencer
 from dbnet_mm.models.building import build
-from dbnet_mm.storage.model_folder import ModelCard, save_model
+from dbnet_mm.storage.model_folder import ModelCard, open_model, save_model
+from dbnet_mm.utils.errors import InputError
 
+onnx = pytest.importorskip("onnx")
 runtime = pytest.importorskip("onnxruntime")
 
 PATHWAYS = MMDET_PATHWAYS | {
@@ -60,3 +63,23 @@ def test_a_graph_that_fixes_the_image_size_is_not_written(monkeypatch, capsys):
     assert run("export", "--model", "model", "--out", "exported") == 1
     assert "on a 283x431 image, only 0% of the regions" in capsys.readouterr().err
     assert os.listdir() == ["model"]
+
+
+def test_towers_export_in_8_bits(grid_towers):
+    from dbnet_mm.storage.export import export
+
+    export(open_model(grid_towers), Path("exported"), int8=True)
+    finder = PhraseInferencer(grid_towers, precision="fp32")
+    phrases = ["a dog", "the red ball on the left", "x"]
+    tokens = finder.model.text_encoder.tokenize(phrases).numpy()
+    weights, biases = runtime.InferenceSession("exported/phrases.onnx").run(None, {"tokens": tokens})
+    features = runtime.InferenceSession("exported/regions.onnx").run(None, {"image": noise()})[1]
+    expected = finder.score(finder.encode_regions(noise()), finder.encode_phrases(phrases))[0]
+    np.testing.assert_allclose((weights @ features.T).max(1) + biases, expected.amax(1), atol=1)
+    for name in ("regions", "phrases"):
+        operators = [node.op_type for node in onnx.load(f"exported/{name}.onnx").graph.node]
+        assert operators.count("MatMulInteger") >= 2 * 2 * 4  # towers, blocks, linear layers
+
+    save("given_boxes")
+    with pytest.raises(InputError, match="model has none"):
+        export(open_model("model"), Path("other"), int8=True)

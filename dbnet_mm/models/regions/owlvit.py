@@ -11,7 +11,7 @@ from mmdet.registry import MODELS
 from safetensors.torch import save
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torchvision.ops import box_convert, generalized_box_iou_loss
+from torchvision.ops import box_convert
 
 from dbnet_mm.models.interfaces import RegionPathway
 from dbnet_mm.models.objective.sampler import RegionTextSampler
@@ -29,7 +29,7 @@ from dbnet_mm.models.pretrained import (
 from dbnet_mm.models.runtime.precision import full_precision
 from dbnet_mm.models.structures import ImageBatch, Regions
 from dbnet_mm.models.transformer import Encoder, PatchEmbeddings, group
-from dbnet_mm.ops.boxes import Boxes, clip_boxes, nearest_boxes, take
+from dbnet_mm.ops.boxes import Boxes, clip_boxes, giou_loss, nearest_boxes, take
 from dbnet_mm.ops.tensors import masked_mean
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.weights import read_tensors, stamp_of, weights_file_of
@@ -239,6 +239,6 @@ class OwlViTRegionPathway(PretrainedTower, RegionPathway):
             raise InputError("OWL-ViT trains on its own boxes; leave --proposals out.")
         regions = self._predict(images)
         nearest = nearest_boxes(truths.xyxy, regions.boxes.detach())
-        error = generalized_box_iou_loss(take(regions.boxes, nearest), truths.xyxy)
+        error = giou_loss(take(regions.boxes, nearest), truths.xyxy)
         losses = {"loss_box": self.box_loss_weight * masked_mean(error, truths.valid)}
         return sampler.sample_encoded_regions(regions, truths), losses

@@ -9,13 +9,18 @@ from torch import Tensor, nn
 _TYPICAL_ROWS = 512  # oneDNN chooses a layout by the expected size of the input
 
 
+def _supports(extension: str) -> bool:
+    """An extension of AVX-512. ``ATEN_CPU_CAPABILITY=avx2`` turns them all off."""
+    is_supported = getattr(torch.cpu, f"_is_{extension}_supported", lambda: False)
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and is_supported()
+
+
 def has_bfloat16_instructions(device: torch.device) -> bool:
-    is_supported = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
-    return device.type == "cpu" and is_supported() and torch.backends.mkldnn.is_available()
+    return device.type == "cpu" and _supports("avx512_bf16") and torch.backends.mkldnn.is_available()
 
 
 def has_amx() -> bool:
-    return getattr(torch.cpu, "_is_amx_tile_supported", lambda: False)()
+    return _supports("amx_tile")
 
 
 def can_pack(device: torch.device) -> bool:
