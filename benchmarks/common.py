@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+_REST = 0.2  # seconds, in which the last library's threads stop spinning
+
 
 def real_phrases(folder: Path) -> list[str]:
     """Every phrase in a folder of Visual Genome style JSON files, with repeats."""
@@ -27,7 +29,12 @@ def seconds(work: Callable[[], object]) -> float:
 
 def side_by_side(works: Sequence[Callable[[], object]], rounds: int) -> list[float]:
     """Each work's median time. They take turns, so a noisy machine treats them alike."""
-    times = [[seconds(work) for work in works] for _ in range(rounds)]
+
+    def after_a_rest(work: Callable[[], object]) -> float:
+        time.sleep(_REST)
+        return seconds(work)
+
+    times = [list(map(after_a_rest, works)) for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 

@@ -3,14 +3,17 @@
 python benchmarks/speed.py --photos FOLDER_IN_VISUAL_GENOME_LAYOUT --phrases FOLDER_OF_JSON
 
 It uses the GPU if there is one. Counts are smaller on a CPU, and each row says what it used.
+On a CPU the peers need the export extra, and `pip install openvino`.
 """
 
 import argparse
+import os
 import random
 import tempfile
 from pathlib import Path
 
 import speed_commands
+import speed_features
 import speed_models
 import torch
 from common import machine, print_table, real_phrases
@@ -22,9 +25,11 @@ from dbnet_mm.text import normalize_phrase
 GROUPS = {
     "vgg": speed_models.vgg_rows,
     "owlvit": speed_models.owlvit_rows,
+    "phrases": speed_models.phrase_rows,
     "test": speed_commands.test_rows,
     "train": speed_commands.train_rows,
     "detect": speed_commands.detect_rows,
+    "features": speed_features.rows,
 }
 
 
@@ -40,8 +45,9 @@ def main() -> None:
     random.Random(0).shuffle(phrases)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     gpu = f", {torch.cuda.get_device_name()}" if device.type == "cuda" else ""
-    print(f"{machine()}{gpu}, torch {torch.__version__}")
+    print(f"{machine()}{gpu}, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["DBNET_MM_CACHE"] = folder  # so that a new phrase is new
         setup = Setup(
             args.photos.resolve(), images_in(args.photos.resolve()), phrases, device, Path(folder)
         )

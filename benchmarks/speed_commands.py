@@ -1,14 +1,13 @@
 """Rows that time whole commands, from files on disk."""
 
+import itertools
 import json
-import os
 import random
 import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
 from functools import partial
-from itertools import cycle, islice
 from pathlib import Path
 
 from common import seconds, side_by_side
@@ -25,9 +24,8 @@ OWN_PHRASES = 43
 
 
 def command(setup: Setup, *arguments: object) -> None:
-    environment = os.environ | {"DBNET_MM_CACHE": str(setup.scratch)}
     words = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(words, capture_output=True, text=True, cwd=setup.scratch, env=environment)
+    done = subprocess.run(words, capture_output=True, text=True, cwd=setup.scratch)
     if done.returncode:
         raise RuntimeError(done.stderr)
 
@@ -39,7 +37,7 @@ def dbnet_mm(setup: Setup, *arguments: object) -> None:
 def link_photos(setup: Setup, folder: Path, count: int) -> list[Path]:
     folder.mkdir(parents=True)
     paths = [folder / f"{number}.jpg" for number in range(count)]
-    for path, photo in zip(paths, cycle(setup.photos), strict=False):
+    for path, photo in zip(paths, itertools.cycle(setup.photos), strict=False):
         path.symlink_to(photo)
     return paths
 
@@ -72,7 +70,7 @@ def write_dataset(setup: Setup, name: str, count: int) -> Path:
 
 
 def test_rows(setup: Setup) -> Iterator[Row]:
-    count = 5000 if setup.on_gpu else 40
+    count = 5000 if setup.on_gpu else 16
     data = write_dataset(setup, "test", count)
     flags = "dbnet_vgg16_vg", setup.vgg, "--data", data, "--no-spelling", "--json", "test.json"
     taken = seconds(lambda: dbnet_mm(setup, "test", *flags))
@@ -115,15 +113,31 @@ def detect_rows(setup: Setup) -> Iterator[Row]:
     detect = partial(dbnet_mm, setup, "detect", "--model", OWLVIT_B32)
     one = partial(detect, setup.photos[0], "--text", "a dog")
     script = partial(command, setup, "-c", MINIMAL_SCRIPT, folder, setup.photos[0])
-    start_up, theirs = side_by_side([one, script], 5)
-    title = "`detect`, OWL-ViT, one photo, whole process, against a `transformers` script"
-    yield compared(title, start_up, theirs, unit="s")
+    numbers = itertools.count()
 
-    count = 1000 if setup.on_gpu else 200
+    def new_phrase(*model: str) -> None:
+        dbnet_mm(setup, "detect", *model, setup.photos[0], "--text", f"a dog {next(numbers)}")
+
+    default = partial(dbnet_mm, setup, "detect", setup.photos[0], "--text", "a dog")
+    first, exact = seconds(one), seconds(partial(one, "--fp32"))
+    default()
+    works = {
+        "OWL-ViT, a phrase asked before": one,
+        "OWL-ViT, a new phrase": partial(new_phrase, "--model", OWLVIT_B32),
+        "the default model, a phrase asked before": default,
+        "the default model, a new phrase": new_phrase,
+    }
+    theirs, *ours = side_by_side([script, *works.values()], 3)
+    for name, taken in zip(works, ours, strict=True):
+        title = f"`detect`, one photo, whole process: {name}, against an OWL-ViT script"
+        yield compared(title, taken, theirs, unit="s")
+    yield compared("OWL-ViT with empty caches, against `--fp32`", first, exact, unit="s")
+
+    start_up, count = ours[0], 1000 if setup.on_gpu else 30
     photos = link_photos(setup, setup.scratch / "folder", count)
     whole = seconds(lambda: detect(photos[0].parent, "--text", "a dog"))
     finder = PhraseInferencer(OWLVIT_B32)
-    decoded = list(map(read_image, islice(photos, count // 4)))
+    decoded = list(map(read_image, photos[: count // 3]))
     finder(decoded[: finder.batch_size], "a dog")
     model = seconds(lambda: finder(decoded, "a dog")) / len(decoded)
     steady = (whole - start_up) / (count - 1)

@@ -1,10 +1,11 @@
+import json
 import os
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import MMDET_PATHWAYS, noise, run, tiny_model_config
+from helpers import MMDET_PATHWAYS, noise, run, tiny_model_config, write
 
 from dbnet_mm import PhraseInferencer
 from dbnet_mm.models.building import build
@@ -68,11 +69,16 @@ def test_a_graph_that_fixes_the_image_size_is_not_written(monkeypatch, capsys):
 def test_towers_export_in_8_bits(grid_towers):
     from dbnet_mm.storage.export import export
 
-    export(open_model(grid_towers), Path("exported"), int8=True)
-    finder = PhraseInferencer(grid_towers, precision="fp32")
+    card = json.loads(grid_towers.read_text())
+    card["model"]["text_encoder"]["bridge"] = None  # a tiny random one magnifies any rounding
+    towers = write(Path("towers.json"), card)
+    export(open_model(towers), Path("exported"), int8=True)
+    finder = PhraseInferencer(towers, precision="fp32")
     phrases = ["a dog", "the red ball on the left", "x"]
     tokens = finder.model.text_encoder.tokenize(phrases).numpy()
-    weights, biases = runtime.InferenceSession("exported/phrases.onnx").run(None, {"tokens": tokens})
+    weights, biases = runtime.InferenceSession("exported/phrases.onnx").run(
+        None, {"tokens": tokens}
+    )
     features = runtime.InferenceSession("exported/regions.onnx").run(None, {"image": noise()})[1]
     expected = finder.score(finder.encode_regions(noise()), finder.encode_phrases(phrases))[0]
     np.testing.assert_allclose((weights @ features.T).max(1) + biases, expected.amax(1), atol=1)

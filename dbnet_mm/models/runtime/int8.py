@@ -97,7 +97,9 @@ class OneDnnLinear(Int8Linear):
         )
 
     def product(self, steps: Tensor, zero: Tensor) -> Tensor:
-        integers = _round_to_bytes(steps, zero, torch.uint8)
+        return self.multiply(_round_to_bytes(steps, zero, torch.uint8))
+
+    def multiply(self, integers: Tensor) -> Tensor:
         line = integers[None, None].permute(0, 3, 1, 2)  # an image of 1 x M, channels last
         weight = self._packed, self.scales, self._no_zeros
         y = torch.ops.onednn.qconv_pointwise(

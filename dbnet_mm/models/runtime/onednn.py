@@ -16,7 +16,9 @@ def _supports(extension: str) -> bool:
 
 
 def has_bfloat16_instructions(device: torch.device) -> bool:
-    return device.type == "cpu" and _supports("avx512_bf16") and torch.backends.mkldnn.is_available()
+    return (
+        device.type == "cpu" and _supports("avx512_bf16") and torch.backends.mkldnn.is_available()
+    )
 
 
 def has_amx() -> bool:
