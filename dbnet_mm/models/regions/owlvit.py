@@ -102,6 +102,8 @@ class OwlViTRegionPathway(PretrainedTower, RegionPathway):
     family = OWL
     float32_parts = ("class_head", "box_head", "objectness_head")
     packed_parts = ("tower",)
+    # Most of its inputs are too small beside the others for 8 bits, which lowered every score.
+    not_in_8_bits = ("tower.encoder.layers.0.mlp.fc2",)
     box_bias: Tensor
     _words: Tensor | None
 
