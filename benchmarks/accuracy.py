@@ -21,6 +21,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from common import machine, print_table
+from peers import onnx_runtime
 from torch import Tensor
 from tower_outputs import TowerOutputs
 
@@ -33,7 +34,7 @@ from dbnet_mm.evaluation.scoring import Scores
 from dbnet_mm.evaluation.tables import headline
 from dbnet_mm.models.postprocessing import PAPER_NMS_IOU
 from dbnet_mm.models.pretrained import OWLVIT_B32
-from dbnet_mm.models.structures import Regions
+from dbnet_mm.models.structures import Classifiers, Regions
 from dbnet_mm.ops.boxes import nearest_boxes, pairwise_iou
 from dbnet_mm.storage.published import DEFAULT_CARD, published_threshold
 from dbnet_mm.utils.files import read_json, write_json
@@ -74,6 +75,15 @@ class Model:
         self.detector, self.threshold = self.finder.model, self.finder.threshold
         self.detector.text_encoder.store = None
         outputs.attach(self.detector)
+
+    def use_export(self, folder: Path) -> None:
+        """Have ONNX Runtime do the first two steps, with this model's export."""
+        regions, phrases = (onnx_runtime(folder / f"{n}.onnx") for n in ("regions", "phrases"))
+        tokenize = self.detector.text_encoder.tokenize
+        self.finder.encode_regions = lambda pixels, **_: Regions.of_one(*regions(pixels))
+        self.detector.encode_phrases_afresh = lambda texts: Classifiers(
+            *phrases(tokenize(texts).numpy())
+        )
 
     def photos(self, source: Path, split: str | None, level: int) -> list[Photo]:
         table = open_table(source)
@@ -315,9 +325,10 @@ def main() -> None:
     parser.add_argument("--model", nargs="+", help="measure these models instead")
     parser.add_argument("--cache", type=Path, default="work_dirs/accuracy")
     parser.add_argument("--fp32", action="store_true", help="not the fastest number format")
+    parser.add_argument("--export", type=Path, help="measure this export of the one --model")
     args = parser.parse_args()
     precision = "fp32" if args.fp32 else "auto"
-    outputs = TowerOutputs(args.cache / f"towers-{precision}.sqlite")
+    outputs = TowerOutputs(args.cache, precision)
     pooled = pooled_owlvit(args.cache / "pooled.json")
     models = {"OWL-ViT as published": OWLVIT_B32, "With pooled wordings": pooled, "Default": None}
     if args.model:
@@ -325,6 +336,8 @@ def main() -> None:
     table = defaultdict(list)
     for name in models.values():
         model = Model(name, precision, outputs)
+        if args.export:
+            model.use_export(args.export)
         for title, figure in measure(model, args.coco, args.flickr, args.split):
             table[title].append(figure)
     print(machine())

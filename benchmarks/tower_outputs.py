@@ -18,10 +18,11 @@ from dbnet_mm.models.structures import ImageBatch
 
 
 class TowerOutputs:
-    """Float32 arrays by tower and input, in one file."""
+    """Float32 arrays by tower and input, in one file for each number format."""
 
-    def __init__(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
+    def __init__(self, folder: Path, precision: str = "auto") -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / f"towers-{precision}.sqlite"
         self._database = sqlite3.connect(path, timeout=60, check_same_thread=False)
         self._database.execute("CREATE TABLE IF NOT EXISTS outputs (key PRIMARY KEY, width, data)")
 
