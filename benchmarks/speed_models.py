@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from common import seconds, side_by_side
+from mmengine.logging import MMLogger
 from peers import RUNTIMES, OwlViTPeer
 from plain import PlainDBNet
 from torch import Tensor
@@ -51,6 +52,7 @@ class Setup:
         config = load_config("dbnet_vgg16_vg", untrained).model.to_dict()
         torch.manual_seed(0)
         detector = build(config)
+        MMLogger.get_current_instance().setLevel("WARNING")  # it would list every weight
         detector.init_weights()
         save_model(self.scratch / "vgg", detector, ModelCard(config))
         return self.scratch / "vgg"

@@ -20,7 +20,6 @@ from dbnet_mm.models.phrases.cache import CopyableLock
 from dbnet_mm.models.transformer import Sizes
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import read_json
-from dbnet_mm.utils.heap import reuse_medium_blocks
 from dbnet_mm.utils.thread_flag import ThreadFlag
 from dbnet_mm.utils.weights import (
     WEIGHTS_FILE,
@@ -148,7 +147,6 @@ class PretrainedTower(Component, ABC):
         with self._opening:
             if self.is_open:
                 return
-            reuse_medium_blocks()
             # Otherwise whoever is building the model folder loads the weights afterwards.
             has_weights = self._stored_weights is not None or not self.is_in_model_folder
             with parameters_on_meta() if has_weights else nullcontext():

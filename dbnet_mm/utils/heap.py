@@ -21,7 +21,7 @@ def release_free_memory() -> None:
 
 
 def reuse_medium_blocks() -> None:
-    """Keep the memory of freed tensors of up to 31 MB, which a transformer makes at every layer.
+    """Keep the memory of freed tensors of up to 31 MB, which a network makes at every layer.
 
     glibc raises its limits to the largest block that it has seen freed, up to 32 MB.
     """

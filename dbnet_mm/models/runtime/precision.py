@@ -7,8 +7,9 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-from dbnet_mm.models.runtime import int8, onednn
+from dbnet_mm.models.runtime import int8, onednn, winograd
 from dbnet_mm.models.runtime.rounded_weights import rounded_weights
+from dbnet_mm.utils.heap import reuse_medium_blocks
 
 PRECISIONS = ("auto", "bf16", "fp32")
 
@@ -57,12 +58,13 @@ def dot_products(weights: Tensor, features: Tensor) -> Tensor:
 
 
 def store_in_precision(module: nn.Module, precision: str, device: torch.device) -> None:
-    """Round, once, the weights that autocast would round on every call.
+    """Put the weights, once, in the form in which ``device`` computes fastest at ``precision``.
 
     The model can then no longer train, move or be saved. A module's ``float32_parts`` names the
     children that it runs outside autocast; ``packed_parts`` those whose linear layers are only
     ever called, and so may be replaced.
     """
+    reuse_medium_blocks()
     if uses_int8(precision, device):
         store_in_8_bits(module, int8.OneDnnLinear)
     if uses_bfloat16(precision, device):
@@ -70,6 +72,9 @@ def store_in_precision(module: nn.Module, precision: str, device: torch.device) 
             for name, layer in layers.items():
                 owner.set_submodule(name, onednn.PackedLinear(layer))
         _store_in_bfloat16(module)
+    elif precision == "auto" and device.type == "cpu":
+        for conv in filter(winograd.fits, module.modules()):
+            conv.forward = winograd.WinogradForward(conv)  # type: ignore[arg-type]
 
 
 def _replaceable_layers(module: nn.Module) -> Iterator[tuple[nn.Module, dict[str, nn.Linear]]]:
