@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install link-mim demo test test-marked lint
+.PHONY: install link-mim demo test test-marked gpu-check lint
 
 # mmcv-lite and mmengine ask for the OpenCV build that needs libGL; the headless one replaces it.
 define pip_install
@@ -42,6 +42,10 @@ test: .venv/installed-for-tests
 # These download weights from Hugging Face, or need Chromium.
 test-marked: .venv/installed-for-tests
 	$(BIN)/python -m pytest -m "pretrained or browser"
+
+# Without a GPU, it rehearses on the CPU at a small size.
+gpu-check: .venv/installed-for-tests
+	$(BIN)/python benchmarks/gpu_check.py
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .

@@ -100,6 +100,7 @@ def train(device, default_model, *arguments):
     with (
         mock.patch.object(published, "DEFAULT_CARD", default_model),
         mock.patch.dict(published.SHIPPED_CARDS, {published.DEFAULT_MODEL: default_model}),
+        mock.patch.object(DBNetDetector, "init_weights"),  # it would draw on the device
         waits_by_iteration(device) as waits,
     ):
         assert run("train", *arguments, "--work-dir", "run") == 0

@@ -126,7 +126,9 @@ def add_model(parser: ArgumentParser, default: str = "OWL-ViT with SigLIP 2") ->
 def add_device(parser: ArgumentParser) -> None:
     parser.add_argument("--device", help="such as cpu or cuda:1; default: the GPU, if there is one")
     parser.add_argument(
-        "--fp32", action="store_true", help="stay in float32 where bfloat16 would be faster"
+        "--fp32",
+        action="store_true",
+        help="stay in float32 where bfloat16 or 8-bit arithmetic would be faster",
     )
 
 

@@ -45,10 +45,20 @@ def _phrase_chunks(count: int, boxes: Tensor) -> list[slice]:
     return [slice(start, start + step) for start in range(0, max(count, 1), step)]
 
 
+def _used_places(is_used: Tensor, most: int) -> tuple[Tensor, ...]:
+    """The three indices of each True in (B, t, K). A GPU gives ``most``, as counting would wait."""
+    if is_used.is_cpu:
+        return is_used.nonzero().unbind(1)
+    wanted = torch.arange(1, most + 1, device=is_used.device)
+    flat = torch.searchsorted(is_used.flatten().cumsum(0), wanted).clamp(max=is_used.numel() - 1)
+    _, phrases, ranks = is_used.shape
+    return flat // (phrases * ranks), flat // ranks % phrases, flat % ranks
+
+
 def _survivors(logits: Tensor, suppression: Tensor, cut: Cut, first_phrase: int) -> list[Tensor]:
     """Each image's number of detections (B,), then their phrases, regions and scores by image.
 
-    On a GPU those three may run on past the detections, since their exact number would take a wait.
+    On a GPU those three may run on past the detections.
     """
     if cut.threshold > 0:
         least_logit = torch.logit(torch.tensor(cut.threshold, dtype=torch.float64)).item()
@@ -56,12 +66,7 @@ def _survivors(logits: Tensor, suppression: Tensor, cut: Cut, first_phrase: int)
     likely = _LIKELY_ABOVE_THRESHOLD if cut.threshold > 0 else _LIKELY_SURVIVORS
     kept_logits, kept_regions, most = nms_per_phrase(logits, suppression, cut.top_k, likely)
     is_used = kept_logits > -torch.inf  # (B, t, K)
-    if not most:
-        used = kept_regions.new_empty(3, 0).unbind()
-    elif is_used.is_cpu:
-        used = is_used.nonzero().unbind(1)
-    else:
-        used = is_used.nonzero_static(size=most, fill_value=0).unbind(1)
+    used = _used_places(is_used, most)
     counts = is_used.sum((1, 2))
     return [counts, used[1] + first_phrase, kept_regions[used], kept_logits[used].sigmoid()]
 

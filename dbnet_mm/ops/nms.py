@@ -10,7 +10,7 @@ from torchvision.ops import nms
 from dbnet_mm.ops.boxes import Boxes, pad_boxes, pairwise_iou, take
 
 _ROUNDS_PER_CHECK = 8  # on a CPU, after which finished phrases are dropped
-_FIRST_SWEEPS = 48  # see _sweep_until_settled
+_FIRST_SWEEPS = 32  # 3,000 proposals on a photo were seen to need 5 to 18
 _OVERLAPS_AT_A_TIME = 1 << 25
 
 

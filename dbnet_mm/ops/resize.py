@@ -32,7 +32,8 @@ def resize_bicubic(pixels: Tensor, shape: tuple[int, int], exact: bool = True) -
 
     Unless it must be ``exact``, a GPU takes a faster way that is a grey level off here and there.
     """
-    if torch.onnx.is_in_onnx_export() or (exact and not pixels.is_cpu):
+    takes_products = pixels.device.type not in ("cpu", "mps")  # Apple's MPS has no float64
+    if torch.onnx.is_in_onnx_export() or (exact and takes_products):
         return resize_by_products(pixels, shape)
     if pixels.is_cpu:
         return F.interpolate(pixels, shape, mode="bicubic", antialias=True).float()

@@ -28,12 +28,15 @@ def upload_like(values: Any, like: Tensor) -> Tensor:
 
 
 def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Bring tensors of one device to the CPU in one copy, and so with one wait."""
-    if all(tensor.is_cpu for tensor in tensors):
-        return list(tensors)
+    """Bring tensors from a GPU to the CPU in one copy, and so with one wait."""
+    fetched = list(tensors)
+    places = [place for place, tensor in enumerate(tensors) if not tensor.is_cpu]
+    if not places:
+        return fetched
     # The widest types go first, so that each starts at a multiple of its own width.
-    order = sorted(range(len(tensors)), key=lambda index: -tensors[index].element_size())
-    flat = [tensors[index].detach().flatten() for index in order]
-    raw = [own.clone(memory_format=torch.contiguous_format).view(torch.uint8) for own in flat]
-    parts = dict(zip(order, torch.cat(raw).cpu().split(list(map(len, raw))), strict=True))
-    return [parts[index].view(own.dtype).view(own.shape) for index, own in enumerate(tensors)]
+    places.sort(key=lambda place: -tensors[place].element_size())
+    dense = (tensors[p].detach().clone(memory_format=torch.contiguous_format) for p in places)
+    raw = [tensor.flatten().view(torch.uint8) for tensor in dense]
+    for place, part in zip(places, torch.cat(raw).cpu().split(list(map(len, raw))), strict=True):
+        fetched[place] = part.view(tensors[place].dtype).view(tensors[place].shape)
+    return fetched

@@ -1,16 +1,21 @@
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import write
+from helpers import tiny_model_config, write
 from short_runs import config, train
 
 from dbnet_mm.apis import training
 from dbnet_mm.apis.config import load_config
 from dbnet_mm.apis.data_options import DataOptions
+from dbnet_mm.data.dataset import VisualGenomePhraseDataset
 from dbnet_mm.data.region_store import RegionStore
+from dbnet_mm.engine import feature_cache
 from dbnet_mm.engine.validation import scores_of
+from dbnet_mm.models.building import build
 
 CACHED = """
 model = dict(frozen=['region_pathway'])
@@ -55,6 +60,42 @@ def test_annotated_boxes_are_stored_with_their_own_features(scenes):
     stored = sample.regions[-len(boxes) :]
     assert torch.equal(stored.bboxes, boxes)
     torch.testing.assert_close(stored.features, direct.features[0].half())
+
+
+def test_ranks_share_the_encoding_and_each_stores_all(scenes, monkeypatch):
+    """Three threads stand in for the ranks, and five photos leave the last one short."""
+    detector = build(tiny_model_config()).eval()
+    dataset = VisualGenomePhraseDataset(str(scenes), "val")
+    expected = feature_cache.store_regions(detector, dataset, ".")
+    own, table, meeting, loaded = (
+        threading.local(),
+        [None] * 3,
+        threading.Barrier(3, timeout=60),
+        [],
+    )
+
+    def gather(value):
+        table[own.rank] = value
+        meeting.wait()
+        gathered = list(table)
+        meeting.wait()
+        return gathered
+
+    def as_rank(rank):
+        own.rank = rank
+        return feature_cache.store_regions(detector, dataset, ".")
+
+    load = dataset.load_image
+    monkeypatch.setattr(dataset, "load_image", lambda index: loaded.append(index) or load(index))
+    monkeypatch.setattr(feature_cache, "get_dist_info", lambda: (own.rank, 3))
+    monkeypatch.setattr(feature_cache, "all_gather_object", gather)
+    with ThreadPoolExecutor(3) as ranks:
+        stores = list(ranks.map(as_rank, range(3)))
+    assert sorted(loaded) == [0, 1, 2, 3, 4]
+    for store in stores:
+        torch.testing.assert_close(
+            list(map(store.get, range(5))), list(map(expected.get, range(5)))
+        )
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,17 @@ def test_what_a_gpu_refuses_is_refused(code, message, on_device):
     assert message in on_device(break_a_rule, code)
 
 
+def test_it_draws_its_own_random_numbers(on_device):
+    code = """
+draws = []
+for device in (x.device, x.device, "cpu"):
+    torch.manual_seed(1)
+    draws.append(torch.rand(9, device=device).cpu())
+assert draws[0].equal(draws[1]) and not draws[0].equal(draws[2])
+"""
+    assert on_device(break_a_rule, code) == 2
+
+
 def test_autocast_follows_cudas_lists(on_device):
     code = """
 with torch.autocast(x.device.type, torch.bfloat16):

@@ -1,20 +1,23 @@
 """The tuned path: the image towers through ``torch.compile``, replayed as CUDA graphs.
 
 A *bucket* is the shape of a tower's input: so many photos, each padded by its own size to the same
-height and width. Wider buckets would change the features near a border. So one compiled graph with
-symbolic sizes serves all buckets, and a second serves single photos. A bucket that keeps coming
-back gets a CUDA graph of its own, which launches all its kernels in one call.
+height and width. Wider buckets would change the features near a border. So the compiled graphs have
+symbolic sizes, and two or three serve all buckets. A bucket that keeps coming back gets a CUDA
+graph of its own, which launches all its kernels in one call.
 """
 
 import threading
 from collections import Counter
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dbnet_mm.models.runtime.int8 import Int8Linear
+from dbnet_mm.models.runtime.onednn import PackedLinear
 from dbnet_mm.models.structures import ImageBatch
 from dbnet_mm.utils.errors import InputError
 
@@ -62,6 +65,14 @@ class CompiledTower:
         """A copy of the model, such as ``EMAHook``'s, must run its own weights."""
         return CompiledTower, (self.method, self.has_one_size, self.may_record)
 
+    @cached_property
+    def _is_traceable(self) -> bool:
+        """The compiler cannot see into the packed layers of a CPU, and would not beat them."""
+        tower = self.method.__self__
+        if hasattr(tower, "open"):
+            tower.open()  # it may not have its layers yet
+        return not any(isinstance(layer, Int8Linear | PackedLinear) for layer in tower.modules())
+
     def _run(self, inputs: TowerInput) -> Any:
         pixels, *per_image = (inputs,) if isinstance(inputs, Tensor) else inputs[:3]
         for tensor in (pixels, *per_image):
@@ -87,7 +98,8 @@ class CompiledTower:
             return _Recording(graph, inputs, self._run(inputs))
 
     def __call__(self, inputs: TowerInput) -> Any:
-        getattr(self.method.__self__, "open", bool)()  # a tower may still have to read its files
+        if not self._is_traceable:
+            return self.method(inputs)
         if isinstance(inputs, ImageBatch):  # the compiler would specialize on these details
             sizes, scales = inputs.sizes.contiguous(), inputs.scales.contiguous()
             inputs = inputs._replace(sizes=sizes, scales=scales, shapes=())

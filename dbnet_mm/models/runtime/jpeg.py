@@ -30,7 +30,8 @@ def can_decode_on(device: torch.device) -> bool:
 @cache
 def _stream_of(device: torch.device) -> Any:
     """The decoder's own, so that it neither waits for the model nor writes to its memory."""
-    return torch.get_device_module(device).Stream(device)
+    # Torch deals streams out in turn. This priority has its own, which no CUDA graph records.
+    return torch.get_device_module(device).Stream(device, priority=-1)
 
 
 def _is_ordinary(image: Image.Image) -> bool:

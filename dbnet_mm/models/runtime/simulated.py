@@ -1,8 +1,8 @@
 """A stand-in for a GPU, so that its code paths can be tested on any machine.
 
-The device "sim" computes on the CPU, under CUDA's rules: it refuses to mix devices and to run an
-operator that CUDA lacks, it autocasts as CUDA does, and it notes each time that the host would
-have had to wait. It says nothing about speed or about a GPU's rounding.
+The device "sim" computes on the CPU, under CUDA's rules. It refuses to mix devices and to run an
+operator that CUDA lacks, autocasts by CUDA's lists, draws random numbers of its own, and notes each
+time that the host would have had to wait. It says nothing about speed or about a GPU's rounding.
 
 :func:`install` changes torch for good, so call it in a process of its own.
 """
@@ -48,6 +48,7 @@ class _ThreadState(threading.local):
 
 
 _THREAD = _ThreadState()
+_GENERATOR = torch.Generator()  # a GPU draws other numbers than the CPU, from the same seed
 
 
 class SimulatedTensor(Tensor):
@@ -130,7 +131,14 @@ def _cuda_has(op: Any) -> bool:
 
 def _compute(op: Any, args: tuple, kwargs: dict) -> Any:
     args, kwargs = tree_map_only(SimulatedTensor, lambda tensor: tensor.content, (args, kwargs))
-    return op(*args, **kwargs | ({"device": "cpu"} if kwargs.get("device") else {}))
+    kwargs |= {"device": "cpu"} if kwargs.get("device") else {}
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return op(*args, **kwargs)
+    with torch.random.fork_rng(devices=[]):
+        torch.set_rng_state(_GENERATOR.get_state())
+        result = op(*args, **kwargs)
+        _GENERATOR.set_state(torch.get_rng_state())
+    return result
 
 
 def _dispatch(op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -185,10 +193,10 @@ class Graph:
 class Stream(torch.Stream):
     """As ``torch.cuda.Stream``. All work is done at once, so there is nothing to wait for."""
 
-    def __new__(cls, _device: Any = None) -> "Stream":
+    def __new__(cls, *_: Any, **__: Any) -> "Stream":
         return super().__new__(cls, "cpu")
 
-    def __init__(self, _device: Any = None) -> None:
+    def __init__(self, *_: Any, **__: Any) -> None:
         pass
 
     def synchronize(self) -> None:
@@ -213,11 +221,8 @@ class _DeviceModule(backend_registration._DummyBackendModule):
     def get_amp_supported_dtype(self) -> list[torch.dtype]:
         return [torch.bfloat16, torch.float16]
 
-    def get_rng_state(self, _device: Any = None) -> Tensor:
-        return torch.get_rng_state()
-
-    def set_rng_state(self, state: Tensor, _device: Any = None) -> None:
-        torch.set_rng_state(state)
+    def manual_seed_all(self, seed: int) -> None:
+        _GENERATOR.manual_seed(seed ^ 1)
 
     def synchronize(self, _device: Any = None) -> None:
         _wait("synchronize")
