@@ -15,7 +15,8 @@ import torch
 from common import side_by_side
 from mmdet.registry import HOOKS
 from mmengine.hooks import Hook
-from plain import PlainDBNet, TransformersOwlViT
+from peers import OwlViTPeer
+from plain import PlainDBNet
 from speed_models import LEVEL_2_PHRASES, proposals
 
 from dbnet_mm import PhraseInferencer
@@ -190,7 +191,7 @@ def owlvit() -> None:
     files = gpu_inputs.write_photos(Path("photos"), BATCH * (2 if IS_REHEARSAL else 20))
     images, phrases = list(map(read_image, files[:BATCH])), gpu_inputs.short_phrases(PHRASES)
     finders = check_scores("owl", model, images[:2], phrases[:20])
-    peer = TransformersOwlViT(model, DEVICE, torch.bfloat16)
+    peer = OwlViTPeer(model, DEVICE, torch.bfloat16)
 
     def ours(finder: PhraseInferencer, texts: list[str]) -> None:
         finder.select(finder.encode_regions(images), finder.encode_phrases(texts), 0, 10)
@@ -198,7 +199,7 @@ def owlvit() -> None:
     for row, texts in (("owl_1", phrases[:1]), ("owl_775", phrases)):
         for column, finder in enumerate(finders):
             report_time(row, column, partial(ours, finder, texts), BATCH)
-        report_time(row, BASELINE, partial(peer.detect, images, texts, 0.5), BATCH)
+        report_time(row, BASELINE, partial(peer.detect, images, peer.queries(texts), 0.5), BATCH)
     for column, finder in enumerate(finders):
         report("detect", column, f"{files_a_second(finder, files):.0f}")
 

@@ -1,7 +1,6 @@
-"""The baselines: DBNet in plain PyTorch, and OWL-ViT as ``transformers`` documents it."""
+"""The baselines: DBNet in plain PyTorch, and the least that a ``transformers`` script needs."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -38,26 +37,6 @@ class PlainDBNet:
         """For each phrase, the indices of its boxes."""
         regions = torch.from_numpy(boxes).to(self.model.device)
         return [nms(regions, row, 0.3)[:top_k] for row in self.logits(image, boxes, classifiers)]
-
-
-class TransformersOwlViT:
-    """The processor, the model and its post-processing, on a batch of images."""
-
-    def __init__(self, folder: str, device: torch.device, dtype: torch.dtype) -> None:
-        from transformers import OwlViTForObjectDetection, OwlViTProcessor
-
-        self.processor = OwlViTProcessor.from_pretrained(folder)
-        self.model = OwlViTForObjectDetection.from_pretrained(folder, dtype=dtype).to(device)
-
-    @torch.no_grad()
-    def outputs(self, images: list[np.ndarray], phrases: list[str]) -> Any:
-        inputs = self.processor(text=[phrases] * len(images), images=images, return_tensors="pt")
-        return self.model(**inputs.to(self.model.device))
-
-    def detect(self, images: list[np.ndarray], phrases: list[str], threshold: float) -> list[dict]:
-        sizes = [image.shape[:2] for image in images]
-        outputs = self.outputs(images, phrases)
-        return self.processor.post_process_grounded_object_detection(outputs, threshold, sizes)
 
 
 MINIMAL_SCRIPT = """

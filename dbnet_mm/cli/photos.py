@@ -265,6 +265,9 @@ def _serve(parser: ArgumentParser) -> None:
 def _export(parser: ArgumentParser) -> None:
     """Write the region encoder and the phrase encoder as ONNX."""
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
+    parser.add_argument(
+        "--int8", action="store_true", help="store and run the pretrained towers in 8 bits"
+    )
     flags.add_model(parser)
 
     def run(args: Namespace) -> None:
@@ -273,7 +276,7 @@ def _export(parser: ArgumentParser) -> None:
         from dbnet_mm.storage.model_folder import open_model
 
         import_modules(args.imports)
-        export(open_model(args.model), args.out)
+        export(open_model(args.model), args.out, int8=args.int8)
         print(f"Wrote {args.out}")
 
     parser.set_defaults(run=run)

@@ -113,6 +113,7 @@ def test_ctrl_c_keeps_the_earlier_output(model, demo_dir):
         ("detect {scenes} --text a --model {model} --device tpu", "'tpu' cannot be used"),
         ("detect {scenes} --model {model}", "at least one phrase"),
         ("export --model {model} --out {model}", "exists already"),
+        ("export --model {model} --out small --int8", "pretrained"),
     ],
 )
 def test_mistakes_get_one_message(arguments, message, scenes, model, capsys):
