@@ -37,7 +37,7 @@ ROWS = {
     "detect": ("owlvit", "`detect`, OWL-ViT, JPEG files, images/s", "", [0, 1]),
 }
 # The parts of a stage run side by side, and are stopped when the run is so many seconds old.
-STAGES = (("tests", "demo"), 180), (("vgg",), 420), (("owlvit",), 570)
+STAGES = (("tests", "demo"), 220), (("owlvit",), 370), (("vgg",), 580)
 _REHEARSAL_PATIENCE = 5  # times as long
 _MISSING, _FAILED = "not measured", "FAILED"
 _LOG_LINES = 40

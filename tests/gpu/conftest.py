@@ -17,11 +17,12 @@ from dbnet_mm.storage.model_folder import ModelCard, save_model
 @pytest.fixture(scope="session", params=["sim", "cuda"])
 def device_process(request):
     """A process for each device, since the simulated one changes torch and the suite hides GPUs."""
-    with mock.patch.dict(os.environ, USERS_GPUS):
-        if not USERS_GPUS:
+    if request.param == "cuda" and not shutil.which("nvidia-smi"):
+        pytest.skip("there is no GPU")
+    with mock.patch.dict(os.environ):
+        if request.param == "cuda":
             del os.environ["CUDA_VISIBLE_DEVICES"]
-        if request.param == "cuda" and not shutil.which("nvidia-smi"):
-            pytest.skip("there is no GPU")
+            os.environ.update(USERS_GPUS)
         pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         lack = pool.submit(device_work.lack_of, request.param).result()
     with pool:
