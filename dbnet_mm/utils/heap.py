@@ -7,11 +7,14 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
-def reuse_large_blocks() -> None:
-    """Keep freed tensors' memory. Faulting it in afresh took two fifths of a VGG-16 step."""
+def reuse_large_blocks(most_bytes: int = -1) -> None:
+    """Keep freed tensors' memory. Faulting it in afresh took two fifths of a VGG-16 step.
+
+    Past ``most_bytes``, free memory at the heap's end is given back. -1 keeps it all.
+    """
     if _LIBC:
         _LIBC.mallopt(_M_MMAP_MAX, 0)
-        _LIBC.mallopt(_M_TRIM_THRESHOLD, -1)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, most_bytes)
 
 
 def release_free_memory() -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dbnet_mm.models.runtime import int8, onednn, winograd
 from dbnet_mm.models.runtime.rounded_weights import rounded_weights
-from dbnet_mm.utils.heap import reuse_medium_blocks
+from dbnet_mm.utils.heap import reuse_large_blocks, reuse_medium_blocks
 
 PRECISIONS = ("auto", "bf16", "fp32")
 
@@ -64,7 +64,11 @@ def store_in_precision(module: nn.Module, precision: str, device: torch.device) 
     children that it runs outside autocast; ``packed_parts`` those whose linear layers are only
     ever called, and so may be replaced.
     """
-    reuse_medium_blocks()
+    wide_convs = list(filter(winograd.fits, module.modules())) if device.type == "cpu" else []
+    if wide_convs:  # their first feature maps can be of over 100 MB
+        reuse_large_blocks(1 << 30)
+    else:
+        reuse_medium_blocks()
     if uses_int8(precision, device):
         store_in_8_bits(module, int8.OneDnnLinear)
     if uses_bfloat16(precision, device):
@@ -72,8 +76,8 @@ def store_in_precision(module: nn.Module, precision: str, device: torch.device) 
             for name, layer in layers.items():
                 owner.set_submodule(name, onednn.PackedLinear(layer))
         _store_in_bfloat16(module)
-    elif precision == "auto" and device.type == "cpu":
-        for conv in filter(winograd.fits, module.modules()):
+    elif precision == "auto":
+        for conv in wide_convs:
             conv.forward = winograd.WinogradForward(conv)  # type: ignore[arg-type]
 
 
