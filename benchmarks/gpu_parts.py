@@ -88,7 +88,7 @@ def report_time(row: str, column: int, work: Callable[[], object], images: int) 
         torch.get_device_module(DEVICE).synchronize()
 
     is_recorded = column == TUNED and not IS_REHEARSAL
-    side_by_side([finished], compiled.CALLS_BEFORE_RECORDING + 2 if is_recorded else 2)
+    side_by_side([finished], compiled.CALLS_UNTIL_FREQUENT + 2 if is_recorded else 2)
     [taken] = side_by_side([finished], 3 if column == BASELINE or IS_REHEARSAL else 15)
     report(row, column, f"{1000 * taken / images:.3g} ms")
 

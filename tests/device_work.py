@@ -162,10 +162,10 @@ def detect_tuned(device, model, batches):
 
     plain = find_all()
     # The compiler cannot see into the simulated device's tensors. It is tested on the CPU.
-    compiler = torch.compile if device.type == "cuda" else lambda method, backend: method
+    compiler = torch.compile if device.type == "cuda" else lambda method, **_: method
     with (
         mock.patch.object(torch, "compile", compiler),
-        mock.patch.multiple(compiled, CALLS_BEFORE_RECORDING=1, MOST_RECORDINGS=2),
+        mock.patch.multiple(compiled, CALLS_UNTIL_FREQUENT=1, MOST_FREQUENT_BUCKETS=2),
     ):
         finder.compile()
         tuned = find_all()

@@ -70,6 +70,17 @@ def test_50_photo_sizes_take_a_few_unbroken_graphs_a_tower(kind, backend, tiny_t
 
 
 @torch.no_grad()
+def test_a_swin_is_compiled_only_for_its_frequent_buckets(backend, monkeypatch):
+    monkeypatch.setattr(compiled, "CALLS_UNTIL_FREQUENT", 2)
+    monkeypatch.setattr(compiled, "MOST_FREQUENT_BUCKETS", 1)
+    model, batches = conv_detector(**MMDET_PATHWAYS["swin_fpn"]), batches_of_50_sizes()[:2] * 4
+    expected = list(map(model.encode_regions, batches))
+    model.compile_towers()
+    torch.testing.assert_close(list(map(model.encode_regions, batches)), expected)
+    assert (backend.compilations, backend.runs) == (1, 2)
+
+
+@torch.no_grad()
 def test_a_copy_of_a_compiled_model_runs_its_own_weights(backend):
     model, images = conv_detector(), batches_of_50_sizes()[0]
     model.compile_towers()
