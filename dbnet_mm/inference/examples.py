@@ -12,6 +12,7 @@ from torch import Tensor
 from dbnet_mm.inference import inputs
 from dbnet_mm.inference.inputs import ImageLike
 from dbnet_mm.models.structures import Classifiers, Regions
+from dbnet_mm.ops.boxes import nearest_boxes, pairwise_iou
 from dbnet_mm.utils.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,8 +25,22 @@ _MAX_BACKGROUND = 2000
 _GAIN, _MIDPOINT = 11.0, 0.33
 # With a name, the logits are mixed. Both count the thing's rarity, so the offset gives one back.
 _EXAMPLE_WEIGHT, _NAME_WEIGHT, _MIX_OFFSET = 0.5, 0.7, 1.0
+_FIT_WEIGHT, _RANK_WEIGHT, _LEAST_FIT = 20.0, 0.3, 0.4
 _SUBJECT_CANDIDATES = 3
 _SURROUNDINGS = 200
+
+
+def features_at(regions: Regions, boxes: Tensor) -> Tensor:
+    """(E, D) for ``boxes`` (E, 4) of the first image: means of the regions that fit each best.
+
+    One region has quirks of its own. A mean of the closest also teaches what a close fit is like.
+    """
+    own, features = regions.boxes[0][regions.valid[0]], regions.features[0][regions.valid[0]]
+    overlap, ranks = pairwise_iou(boxes, own), torch.arange(1, len(own) + 1, device=own.device)
+    shares = (_FIT_WEIGHT * overlap - _RANK_WEIGHT * ranks.log()).softmax(1)
+    # A box that no region fits would get a mean of the whole photo.
+    nearest = features[nearest_boxes(boxes[None], own[None])[0]].float()
+    return (shares @ features.float()).where(overlap.amax(1, keepdim=True) > _LEAST_FIT, nearest)
 
 
 class Background:

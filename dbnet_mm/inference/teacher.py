@@ -12,11 +12,11 @@ from torch import Tensor
 from dbnet_mm.data.tables.cache import open_table
 from dbnet_mm.data.tables.table import PhraseTable
 from dbnet_mm.inference.encoding import PhotoEncoder
+from dbnet_mm.inference.examples import features_at
 from dbnet_mm.inference.inputs import Job
 from dbnet_mm.inference.teaching import Lessons, Shown, shown_boxes, shown_crop, shown_in
 from dbnet_mm.models import ConvRegionPathway
 from dbnet_mm.models.structures import Regions
-from dbnet_mm.ops.boxes import nearest_boxes
 from dbnet_mm.storage.model_folder import StoredModel
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import PathLike
@@ -61,9 +61,7 @@ class Teacher:
             regions = given if pathway.needs_boxes else self.encoder.encode(photos, None, tiles)
             return shown.labels, given.features[0], regions
         regions = self.encoder.encode(photos, None, tiles)
-        boxes = regions.boxes.new_tensor(shown.boxes)[None]
-        nearest = nearest_boxes(boxes, regions.boxes * regions.valid[..., None])
-        return shown.labels, regions.features[0, nearest[0]], regions
+        return shown.labels, features_at(regions, regions.boxes.new_tensor(shown.boxes)), regions
 
     def _learn(self, photos: Iterable[Shown], tiles: int | None) -> None:
         """All of the examples are learned or, if one fails, none."""

@@ -1,12 +1,23 @@
+import math
+
 import pytest
 import torch
 from helpers import noise
 
 from dbnet_mm.inference import examples
-from dbnet_mm.models.structures import Classifiers
+from dbnet_mm.models.structures import Classifiers, Regions
 
 # Mean (1, 1), and variances 8 and 2: with 10 mean eigenvalues added, 58 and 52.
 BACKGROUND = torch.tensor([[5.0, 1], [-3, 1], [1, 3], [1, -1]])
+
+
+def test_an_example_is_a_mean_of_the_regions_that_fit_it():
+    boxes = torch.tensor([[0.0, 0, 10, 9], [0, 0, 10, 10], [0, 0, 10, 2], [50, 50, 60, 60]])
+    given = torch.tensor([[0.0, 0, 10, 10], [58, 58, 70, 70]])
+    fitted, unfitted = examples.features_at(Regions.of_one(boxes, torch.eye(4)), given)
+    odds = math.exp(20 * 0.1) / 2**0.3  # the second region's IoU is 0.1 more than the first's
+    assert fitted.tolist() == pytest.approx([1 / (1 + odds), odds / (1 + odds), 0, 0], abs=1e-4)
+    assert unfitted.tolist() == [0, 0, 0, 1]
 
 
 def test_a_classifier_by_hand():
