@@ -17,8 +17,9 @@ from mmengine.dist import get_dist_info
 from mmengine.runner import Runner
 
 from dbnet_mm.data.dataset import VisualGenomePhraseDataset
-from dbnet_mm.evaluation.calibration import Calibration, calibrate_scores
+from dbnet_mm.evaluation.calibration import Calibration, calibrate_scores, for_probabilities
 from dbnet_mm.evaluation.metric import PhraseMetric
+from dbnet_mm.evaluation.probabilities import Lines, fit_lines, rescaled
 from dbnet_mm.evaluation.scoring import Scores
 from dbnet_mm.evaluation.tables import headline
 from dbnet_mm.models import DBNetDetector
@@ -56,6 +57,15 @@ def _figures(scores: Scores) -> dict[str, float]:
     return {name: flat[name] for name in names if name in flat}
 
 
+def _of_classes(scores: Scores, names: list[str]) -> Scores:
+    """Without other classes, if these are there. Their scores will follow the threshold."""
+    known = scores.coco.classes if scores.coco else {}
+    classes = {name: known[name] for name in names if name in known}
+    if not (scores.coco and classes):
+        return scores
+    return replace(scores, coco=replace(scores.coco, classes=classes))
+
+
 @dataclass(frozen=True)
 class Verdict:
     """One model's scores. Either may be missing."""
@@ -68,6 +78,20 @@ class Verdict:
         training = _figures(self.training) if self.training else {}
         held_out = _figures(self.held_out) if self.held_out else {}
         return held_out | {_TRAINING + name: value for name, value in training.items()}
+
+    def as_probabilities(self, names: list[str]) -> tuple["Verdict", Lines]:
+        """The scores once the classes ``names`` give probabilities, and the lines that do it.
+
+        Only held-out photos tell: a model is rightly sure of those that it was trained on.
+        """
+        if not (self.held_out and self.held_out.coco):
+            return self, {}
+        lines = fit_lines(self.held_out.coco, names)
+        both = (
+            replace(own, coco=rescaled(own.coco, lines)) if own and own.coco else own
+            for own in (self.held_out, self.training)
+        )
+        return Verdict(*both), lines
 
 
 class Judge:
@@ -141,7 +165,11 @@ class Judge:
         # Figures for classes are at the stored NMS already; the others are at the paper's.
         if not (verdict.training or scores.coco or model.test_cfg["nms_iou"] == self.nms_iou):
             scores = score_photos(model, self.held_out, self.nms_iou)
+        if model.taught:
+            scores = _of_classes(scores, model.taught.names)
         calibration = calibrate_scores(scores, target_precision)
+        if model.taught and scores.coco and target_precision is None:
+            calibration = for_probabilities(calibration, scores.coco)
         if verdict.training:
             calibration = replace(calibration, goal=f"{calibration.goal} on the training photos")
         return calibration, scores

@@ -27,6 +27,7 @@ from dbnet_mm.engine.work_folder import (
 )
 from dbnet_mm.evaluation.calibration import Calibration
 from dbnet_mm.evaluation.metric import PhraseMetric
+from dbnet_mm.evaluation.probabilities import Lines
 from dbnet_mm.evaluation.scoring import Scores
 from dbnet_mm.evaluation.tables import format_classes
 from dbnet_mm.models import DBNetDetector
@@ -197,8 +198,11 @@ class ModelFolderHook(Hook):
 
     def _keep(self, runner: Runner, verdict: Verdict) -> None:
         """Make the present model the run's result, with its threshold."""
-        history, start = self._history, self._start
-        require_finite(_validated_model(runner))
+        history, start, model = self._history, self._start, _validated_model(runner)
+        require_finite(model)
+        lines: Lines = {}
+        if runner.iter and model.taught:
+            verdict, lines = verdict.as_probabilities(model.taught.names)
         card, plot = card_of(runner, trained=runner.iter > 0), None
         card.nms_iou = self._judge.nms_iou
         if runner.iter == 0 and start and self.target_precision is None:
@@ -215,7 +219,7 @@ class ModelFolderHook(Hook):
         if verdict.held_out and verdict.held_out.coco:
             text = format_classes(verdict.held_out.coco, card.detect_threshold)
             history.classes[str(runner.iter)] = text
-        self._write(runner, card, plot)
+        self._write(runner, card, lines, plot)
         history.kept, history.threshold = str(runner.iter), note
         history.stored_threshold = card.threshold
         if runner.iter:
@@ -223,7 +227,11 @@ class ModelFolderHook(Hook):
 
     @master_only
     def _write(
-        self, runner: Runner, card: ModelCard, plot: tuple[Scores, Calibration] | None
+        self,
+        runner: Runner,
+        card: ModelCard,
+        lines: Lines,
+        plot: tuple[Scores, Calibration] | None,
     ) -> None:
         folder = Path(runner.work_dir)
         if runner.iter == 0:
@@ -237,7 +245,7 @@ class ModelFolderHook(Hook):
         model = _validated_model(runner)
         published = published_card(runner) if runner.iter else None
         before = published.threshold if published else None
-        with levelled(model, self._judge, card.threshold, before):
+        with levelled(model, self._judge, lines, card.threshold, before):
             save_model(folder / MODEL_FOLDER, model, card)
         if plot:
             save_calibration_plot(*plot, folder / PLOT_FILE)

@@ -1,9 +1,10 @@
 """Choosing one score threshold for all phrases."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from dbnet_mm.evaluation.classes import ClassScores
 from dbnet_mm.evaluation.scoring import HIGHEST_THRESHOLD, Curve, Scores
 from dbnet_mm.utils.errors import InputError
 
@@ -103,4 +104,26 @@ def calibrate_scores(scores: Scores, target_precision: float | None = None) -> C
         truths=curve.truths,
         queries=queries,
         absent_queries=absent_queries,
+    )
+
+
+def for_probabilities(best: Calibration, scores: ClassScores) -> Calibration:
+    """The threshold of the ``best`` F1, or half of that F1 if that is lower.
+
+    A box is expected to raise F1 if its chance is above half of F1. A higher threshold owes its
+    lead to the luck of a few photos, and would lose the classes that are hardest to see.
+    """
+    threshold = round(best.true_boxes / (best.true_boxes + best.false_boxes + best.truths), 4)
+    if threshold >= best.threshold:
+        return best
+    passing = np.concatenate([r.is_true[r.scores >= threshold] for r in scores.classes.values()])
+    true_boxes = int(passing.sum())
+    return replace(
+        best,
+        threshold=threshold,
+        goal="best expected F1",
+        precision=true_boxes / len(passing),
+        recall=true_boxes / best.truths,
+        true_boxes=true_boxes,
+        false_boxes=len(passing) - true_boxes,
     )

@@ -7,16 +7,17 @@ from helpers import options, run
 from short_runs import write_odvg
 
 from dbnet_mm import PhraseInferencer
-from dbnet_mm.engine import levelling, provenance, validation
+from dbnet_mm.engine import provenance, validation
 from dbnet_mm.engine.validation import ModelFolderHook
 from dbnet_mm.evaluation.calibration import Calibration
+from dbnet_mm.models.objective import retention
 from dbnet_mm.models.phrases.owlvit import OwlViTTextEncoder
 from dbnet_mm.storage.model_folder import open_model
 
 
 def test_the_fit_spares_the_taught_phrase():
     taught, known = torch.tensor([[1.0, 0]]), torch.tensor([[0.0, 1], [5, 1]])
-    weights = levelling.fit_sparing(known, torch.tensor([[2.0], [2]]), taught)[:, 0]
+    weights = retention.fit_sparing(known, torch.tensor([[2.0], [2]]), taught)[:, 0]
     # Both rows have the free part (0, 1), so the ridge gives 2 * 2 / (2 + 0.01).
     assert weights.tolist() == pytest.approx([0, 4 / 2.01])
 
@@ -27,7 +28,7 @@ def test_untaught_phrases_follow_the_threshold(tiny_owlvit, monkeypatch):
     monkeypatch.setattr(provenance, "open_model", lambda name: published)
     known = [f"a {a}{b}" for a in "bdfg" for b in "aeiou"]
     monkeypatch.setattr(OwlViTTextEncoder, "known_phrases", lambda self: known)
-    monkeypatch.setattr(levelling, "_RIDGE", 1e-9)
+    monkeypatch.setattr(retention, "_RIDGE", 1e-9)
     data = write_odvg(Path("cups.jsonl"), [[["cup", [0, 0, 16, 16]]]] * 12)
     towers = {f"model__{p}__pretrained": tiny_owlvit for p in ("region_pathway", "text_encoder")}
     settings = options(

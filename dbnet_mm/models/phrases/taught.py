@@ -6,7 +6,8 @@ alone. Names are recognized by their text vectors, so an exported graph knows th
 Shapes: T phrases, N classes, F forms of each name, C text channels, D region channels.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from mmdet.registry import MODELS
@@ -20,6 +21,9 @@ from dbnet_mm.models.structures import Classifiers
 from dbnet_mm.text.inflection import FORMS, forms_of
 from dbnet_mm.text.wordings import bare_phrase
 from dbnet_mm.utils.errors import InputError
+
+if TYPE_CHECKING:
+    from dbnet_mm.models.detector import DBNetDetector
 
 FROM_DATA = "from_data"
 # Of a vector's length: more than bfloat16 moves it, and less than another word does.
@@ -84,6 +88,19 @@ class TaughtClasses(nn.Module):
         is_new = ~_is_named(keys[:, 0], self.keys[:, 0])
         self.gains[is_new], self.weights[is_new], self.biases[is_new] = 1, 0, 0
         self.keys[is_new] = keys[is_new]
+
+    @torch.no_grad()
+    def rescale(self, lines: Mapping[str, tuple[float, float]]) -> None:
+        """Given (slope, offset) by class, make its logits slope x what they were + offset."""
+        slopes, offsets = torch.tensor([lines[name] for name in self.names]).to(self.gains).T
+        self.gains.mul_(slopes)
+        self.weights.mul_(slopes[:, None])
+        self.biases.mul_(slopes).add_(offsets)
+
+    def raise_untaught(self, model: "DBNetDetector", phrases: Sequence[str], rise: float) -> None:
+        """Put all other phrases' logits ``rise`` above the published ones, if they still are so."""
+        if "head" in model.frozen:
+            self.others.fill_(rise)
 
     def _recognize(self, text: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each phrase's nearest class (T,), whether it names that (T,), and its vector if so."""

@@ -38,6 +38,15 @@ def test_only_a_classs_names_get_its_classifier():
     assert biases.tolist() == [12, 12, 12, 12, 1]
 
 
+def test_rescaling_changes_one_classs_logits_by_its_line():
+    taught, phrases = taught_of("cat", "cell"), ("cat", "cell", "bat")
+    weights, biases = classify(taught, *phrases)
+    taught.rescale({"cell": (1, 0), "cat": (0.5, -1)})
+    slopes = torch.tensor([0.5, 1, 1])
+    expected = Classifiers(slopes[:, None] * weights, slopes * biases - torch.tensor([1, 0, 0]))
+    torch.testing.assert_close(classify(taught, *phrases), expected)
+
+
 def test_a_plural_that_is_a_class_itself_stays_apart():
     assert classify(taught_of("glass", "glasses"), "glass", "glasses")[0][:, -1].tolist() == [1, 2]
     with pytest.raises(InputError, match="'cat' and 'a cat' are one name"):
