@@ -1,12 +1,11 @@
 """COCO AP from words alone, from example boxes, and fine-tuned, on datasets with classes.
 
-    python benchmarks/teaching.py AQUARIUM BCCD [--untaught COCO] [--split val]
+    python benchmarks/teaching.py AQUARIUM BCCD [--untaught COCO] [--config dbnet_finetune_long]
 
 Examples come from each set's train split. Every photo is encoded once, into the user's cache.
 """
 
 import argparse
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,8 +15,9 @@ import numpy as np
 from common import machine, print_table
 
 from dbnet_mm import PhraseInferencer
+from dbnet_mm.apis.config import load_config
 from dbnet_mm.apis.data_options import DataOptions
-from dbnet_mm.apis.fine_tuning import fine_tuning_config
+from dbnet_mm.apis.fine_tuning import FOR_CLASSES
 from dbnet_mm.apis.training import train
 from dbnet_mm.data.dataset import VisualGenomePhraseDataset
 from dbnet_mm.data.tables.cache import open_table
@@ -45,8 +45,9 @@ def ap_of(scores: ClassScores) -> float:
     return 100 * scores.as_json(None)["AP"]
 
 
-def taught_by_examples(source: Path, count: int, seed: int) -> PhraseInferencer:
-    table, finder, rng = open_table(source), PhraseInferencer(), np.random.default_rng(seed)
+def taught_by_examples(source: Path, count: int, seed: int, precision: str) -> PhraseInferencer:
+    table, rng = open_table(source), np.random.default_rng(seed)
+    finder = PhraseInferencer(precision=precision)
     images = table.split_images("train")
     rows, owners = table.object_rows(images)
     for phrase in np.unique(table.region_phrases[rows]):
@@ -56,10 +57,12 @@ def taught_by_examples(source: Path, count: int, seed: int) -> PhraseInferencer:
     return finder
 
 
-def by_examples(source: Path, split: str) -> Iterator[tuple[str, str]]:
+def by_examples(source: Path, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
     for count, title in ((1, "One example box a class"), (5, "Five example boxes a class")):
-        finders = (taught_by_examples(source, count, seed) for seed in range(_DRAWS))
-        aps = [ap_of(measure(finder, source, split)) for finder in finders]
+        finders = (
+            taught_by_examples(source, count, seed, args.precision) for seed in range(_DRAWS)
+        )
+        aps = [ap_of(measure(finder, source, args.split)) for finder in finders]
         yield title, f"{fmean(aps):.1f} ({min(aps):.1f} to {max(aps):.1f})"
 
 
@@ -74,32 +77,38 @@ def _true_shares(scores: ClassScores) -> str:
     return " / ".join(f"{100 * a / b:.0f}" if b else "-" for a, b in zip(true, total, strict=True))
 
 
-def fine_tuned(source: Path, split: str, untaught: Path | None) -> Iterator[tuple[str, str]]:
+def fine_tuned(source: Path, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
     for part in ("train", "val"):  # so that the time is that of a run on encoded photos
-        measure(PhraseInferencer(), source, part)
-    with tempfile.TemporaryDirectory() as folder:
-        data, start = DataOptions(str(source)), time.process_time()
-        train(fine_tuning_config(data, {"work_dir": folder, "log_level": "WARNING"}), data)
-        seconds, finder = time.process_time() - start, PhraseInferencer(folder)
-        scores = measure(finder, source, split)
-        yield "Fine-tuned", f"{ap_of(scores):.1f}"
-        for title, wording in (('"a X"', "a {}".format), ('"Xs"', _plural)):
-            yield f"Asked as {title}", f"{ap_of(measure(finder, source, split, wording)):.1f}"
-        if untaught:
-            yield "Untaught classes, after", f"{ap_of(measure(finder, untaught, 'all')):.1f}"
-        classes = scores.as_json(finder.threshold)["per_class"].values()
-        recalls = [100 * own["recall"] for own in classes if own["truths"]]
-        yield "Lowest recall of a class / %", f"{min(recalls):.0f}"
-        yield "True boxes / %, by score band", _true_shares(scores)
-        yield "Training / CPU seconds", f"{seconds:.0f}"
+        measure(PhraseInferencer(precision=args.precision), source, part)
+    folder, start = args.work_dir / f"{args.config}-{source.name}", time.process_time()
+    options = {"work_dir": str(folder), "model.precision": args.precision, "log_level": "WARNING"}
+    train(load_config(args.config, options), DataOptions(str(source)))
+    yield "Training / CPU seconds", f"{time.process_time() - start:.0f}"
+    yield from figures_of(PhraseInferencer(folder, precision=args.precision), source, args)
+
+
+def figures_of(
+    finder: PhraseInferencer, source: Path, args: argparse.Namespace
+) -> Iterator[tuple[str, str]]:
+    scores = measure(finder, source, args.split)
+    yield "Fine-tuned", f"{ap_of(scores):.1f}"
+    for title, wording in (('"a X"', "a {}".format), ('"Xs"', _plural)):
+        yield f"Asked as {title}", f"{ap_of(measure(finder, source, args.split, wording)):.1f}"
+    if args.untaught:
+        yield "Untaught classes, after", f"{ap_of(measure(finder, args.untaught, 'all')):.1f}"
+    classes = scores.as_json(finder.threshold)["per_class"].values()
+    recalls = [100 * own["recall"] for own in classes if own["truths"]]
+    yield "Lowest recall of a class / %", f"{min(recalls):.0f}"
+    yield "True boxes / %, by score band", _true_shares(scores)
 
 
 def column(source: Path, args: argparse.Namespace) -> dict[str, str]:
-    cells = {"Words alone": f"{ap_of(measure(PhraseInferencer(), source, args.split)):.1f}"}
+    words = measure(PhraseInferencer(precision=args.precision), source, args.split)
+    cells = {"Words alone": f"{ap_of(words):.1f}"}
     if args.only != "training":
-        cells.update(by_examples(source, args.split))
+        cells.update(by_examples(source, args))
     if args.only != "examples":
-        cells.update(fine_tuned(source, args.split, args.untaught))
+        cells.update(fine_tuned(source, args))
     return cells
 
 
@@ -109,13 +118,16 @@ def main() -> None:
     parser.add_argument("--split", choices=("val", "test"), default="test")
     parser.add_argument("--untaught", type=Path, help="a set of other classes, such as COCO")
     parser.add_argument("--only", choices=("examples", "training"))
+    parser.add_argument("--config", default=FOR_CLASSES)
+    parser.add_argument("--precision", choices=("auto", "fp32"), default="auto")
+    parser.add_argument("--work-dir", type=Path, default="work_dirs/teaching")
     args = parser.parse_args()
     columns = [column(source, args) for source in args.sources]
     print(machine())
     header = [f"COCO AP on {args.split}", *(source.name for source in args.sources)]
     print_table(header, ([title, *(own[title] for own in columns)] for title in columns[0]))
     if args.untaught:
-        before = ap_of(measure(PhraseInferencer(), args.untaught, "all"))
+        before = ap_of(measure(PhraseInferencer(precision=args.precision), args.untaught, "all"))
         print(f"Untaught classes, before: {before:.1f}")
 
 

@@ -21,8 +21,13 @@ model = dict(
         loss=dict(type="FocalPairLoss"),
     ),
     # OWL-ViT's channels, then SigLIP's. Those describe the whole photo too, and overfit sooner.
-    adapter=dict(type="RegionAdapter", reads=[(513, 1.0), (768, 0.3)], out_channels=64),
-    taught=dict(type="TaughtClasses", names="from_data", learns=64),
+    adapter=dict(
+        type="RegionAdapter",
+        reads=[(513, 1.0), (768, 0.3)],
+        out_channels=64,
+        refiner=dict(type="PixelRefiner", pretrained="timm/resnet18.a1_in1k", out_channels=16),
+    ),
+    taught=dict(type="TaughtClasses", names="from_data", learns=64 + 16),
     train_cfg=dict(
         matcher=dict(type="ScoreMatcher"),
         assigner=dict(type="RegionTextAssigner", prune=False),
@@ -31,8 +36,10 @@ model = dict(
 )
 optim_wrapper = dict(
     optimizer=dict(
-        rest=dict(lr=1e-2, weight_decay=0.05),
+        _delete_=True,
         adapter=dict(prefix="adapter", type="AdamW", lr=2e-3, weight_decay=0.05),
+        resnet=dict(prefix="adapter.refiner.trunk", type="AdamW", lr=3e-4, weight_decay=0.05),
+        rest=dict(prefix="", type="AdamW", lr=1e-2, weight_decay=0.05),
     )
 )
 param_scheduler = [

@@ -12,6 +12,9 @@ Models:
   - Name: dbnet_finetune
     In Collection: DBNet (phrase detection)
     Config: configs/dbnet_finetune.py
+  - Name: dbnet_finetune_long
+    In Collection: DBNet (phrase detection)
+    Config: configs/dbnet_finetune_long.py
   - Name: dbnet_finetune_phrases
     In Collection: DBNet (phrase detection)
     Config: configs/dbnet_finetune_phrases.py

@@ -12,6 +12,7 @@ from dbnet_mm.apis.data_options import DataOptions
 from dbnet_mm.apis.testing import Queries, run_test
 from dbnet_mm.engine.provenance import trained_mask
 from dbnet_mm.evaluation.scoring import Scores
+from dbnet_mm.models.objective.retention import MOST_LEVELLED
 from dbnet_mm.storage.model_folder import open_model
 
 FOR_CLASSES, FOR_PHRASES = "dbnet_finetune", "dbnet_finetune_phrases"
@@ -24,7 +25,8 @@ def fine_tuning_config(data: DataOptions, options: dict[str, Any] | None = None)
     options = {"work_dir": WORK_DIR} | (options or {})
     cfg = load_config(FOR_CLASSES, options)
     table = table_of(with_data(cfg, data).train_dataloader.dataset)
-    if not table.info.has_classes:
+    # A few descriptions say nothing of all others, so they are taught as classes are.
+    if not table.info.has_classes and len(table.phrases) > MOST_LEVELLED:
         cfg = load_config(FOR_PHRASES, options)
     photos = len(table.split_images("train"))
     steps = math.ceil(_LEAST_EPOCHS * photos / cfg.train_dataloader.batch_size)

@@ -72,6 +72,7 @@ class VisualGenomePhraseDataset(Dataset):
         self.shuffle_phrases, self.exclude = shuffle_phrases, exclude
         self.pipeline = build_pipeline(pipeline)
         self.stored_regions: RegionStore | None = None
+        self.stored_pixels: dict[int, np.ndarray] = {}  # to go with those, by the table's image
         self.metainfo: dict[str, Any] = {"classes": (), "palette": "random"}
         self._ready = False
         if not lazy_init:
@@ -191,6 +192,7 @@ class VisualGenomePhraseDataset(Dataset):
             shape, boxes, features = store.get(index)
             if index in store.errors:
                 results["image_error"] = store.errors[index]
+            pixels = self.stored_pixels.get(image, pixels)
             return results | {"img": pixels, "ori_shape": shape, "regions": (boxes, features)}
         try:
             pixels = cv2.cvtColor(self.load_image(index), cv2.COLOR_RGB2BGR)  # mmdet's order

@@ -21,6 +21,7 @@ from dbnet_mm.models.regions.backbones import LinearTop, ResNetBackbone, VGGBack
 from dbnet_mm.models.regions.composed import ComposedRegionPathway
 from dbnet_mm.models.regions.conv_pathway import ConvRegionPathway
 from dbnet_mm.models.regions.owlvit import OwlViTRegionPathway
+from dbnet_mm.models.regions.refiner import PixelRefiner
 from dbnet_mm.models.regions.roi_extractors import RoIAlignExtractor, RoIPoolExtractor
 from dbnet_mm.models.regions.rpn import RegionProposalNetwork
 from dbnet_mm.models.regions.siglip import SiglipRegionPathway
@@ -39,6 +40,7 @@ __all__ = [
     "OwlViTRegionPathway",
     "OwlViTTextEncoder",
     "PaddedSquarePreprocessor",
+    "PixelRefiner",
     "RegionAdapter",
     "RegionPathway",
     "RegionProposalNetwork",

@@ -211,7 +211,7 @@ class DBNetDetector(BaseModel):
             resize: False if a pipeline has given the images their size already.
         """
         regions = self.pathway_regions(images, boxes, resize)
-        return self.adapt(regions, unpack.sizes_of(images), keep_boxes=bool(boxes))
+        return self.adapt(regions, unpack.sizes_of(images), bool(boxes), images)
 
     def pathway_regions(
         self, images: Sequence[Tensor], boxes: Sequence[Tensor] | None = None, resize: bool = True
@@ -253,12 +253,21 @@ class DBNetDetector(BaseModel):
         """The pathway's work. Boxes, in and out, are in the original images' pixels."""
         return self._encode_groups([batch], [boxes])[0]
 
-    def adapt(self, regions: Regions, sizes: Tensor, keep_boxes: bool = False) -> Regions:
-        """The adapter's work, if there is one. ``sizes`` (B, 2) are the widths and heights."""
+    def adapt(
+        self,
+        regions: Regions,
+        sizes: Tensor,
+        keep_boxes: bool = False,
+        images: Sequence[Tensor] = (),
+    ) -> Regions:
+        """The adapter's work, if there is one.
+
+        ``sizes`` (B, 2) are the widths and heights. Its refiner looks at the RGB ``images``.
+        """
         if self.adapter is None:
             return regions
         with full_precision(self.device):
-            return self.adapter(regions, to_device(sizes, self.device), keep_boxes)
+            return self.adapter(regions, to_device(sizes, self.device), keep_boxes, images)
 
     def relocate(self, features: Tensor, boxes: Tensor) -> Tensor:
         """Features (..., D) from a crop, given their boxes as shares of the whole photo."""
@@ -380,7 +389,10 @@ class DBNetDetector(BaseModel):
 
     def _test_regions(self, inputs: Sequence[Tensor], samples: unpack.Samples) -> Regions:
         regions, sizes = self.unadapted_regions(inputs, samples), unpack.sizes_of(inputs, samples)
-        return self.adapt(regions, sizes, keep_boxes="proposals" in samples[0])
+        images = (
+            unpack.rgb_images(inputs, self.device) if self.adapter and self.adapter.refiner else ()
+        )
+        return self.adapt(regions, sizes, "proposals" in samples[0], images)
 
     def unadapted_regions(self, inputs: Sequence[Tensor], samples: unpack.Samples) -> Regions:
         """:meth:`pathway_regions` for mmdet's samples, which may carry theirs already."""

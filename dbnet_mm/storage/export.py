@@ -65,7 +65,8 @@ class _RegionEncoder(nn.Module):
             given = Boxes(boxes[None], torch.ones_like(boxes[None, :, 0]).bool())
         pixels = stand_in.flatten(4, 5).flatten(2, 3)
         regions = self.detector.encode_batch(batch._replace(pixels=pixels), given)
-        regions = self.detector.adapt(regions, batch.original_sizes(), given is not None)
+        photos = [image.permute(2, 0, 1)]
+        regions = self.detector.adapt(regions, batch.original_sizes(), given is not None, photos)
         found, features = regions.boxes[0].clone(), regions.features[0]
         if isinstance(self.detector.preprocessing, PaddedSquarePreprocessor):  # some lie in padding
             found, features = found[regions.valid[0]], features[regions.valid[0]]

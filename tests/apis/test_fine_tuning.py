@@ -19,6 +19,12 @@ from dbnet_mm.text.wordings import exported_tokenizer
 
 SHORT = {
     "model__adapter__reads": "[(57,1.0)]",
+    "model__adapter__refiner__pretrained": None,
+    "model__adapter__refiner__stages": 1,
+    "model__adapter__refiner__photo_side": 96,
+    "model__adapter__refiner__crop_side": 32,
+    "model__adapter__refiner__regions": 6,
+    "model__adapter__refiner__training_crops": 3,
     "model__precision": "fp32",
     "train_cfg__max_iters": 120,
     "default_hooks__checkpoint__interval": 60,
@@ -52,7 +58,17 @@ def test_a_model_learns_remembers_and_starts_at_once_the_second_time(capsys, mon
             flags = *flags, "--json", f"{name}.json", *options(model__precision="fp32")
             assert run("test", "--data", data, *flags) == 0
             figures[name] = json.loads(Path(f"{name}.json").read_text())["coco"]["AP50"]
-        assert figures["before"] < 0.1 and figures["after"] > 0.5
+        assert figures["before"] < 0.3 and figures["after"] > 0.9
+
+        # The stored classes are rescaled, and the threshold is for their new scores.
+        flags = "--model", model, "--split", "val", "--json", "val.json"
+        assert run("test", "--data", data, *flags, *options(model__precision="fp32")) == 0
+        classes = json.loads(Path("val.json").read_text())["coco"]["per_class"]
+        counts = json.loads((model / "model.json").read_text())["calibration"]
+        passing = sum(classes[name]["boxes"] for name in ("red box", "blue tile"))
+        assert passing == counts["true_boxes"] + counts["false_boxes"]
+        trained = torch.load(model.parent / "iter_120.pth")["state_dict"]["taught.biases"]
+        assert (load_file(model / "model.safetensors")["taught.biases"] != trained).all()
 
         again = "work_dirs/finetune/dbnet_finetune.py", "--work-dir", "again"  # as it was dumped
         assert run("train", *again, "--resume", "work_dirs/finetune/iter_60.pth") == 0
@@ -79,10 +95,12 @@ def test_a_model_learns_remembers_and_starts_at_once_the_second_time(capsys, mon
     assert hits["22.png"] == pytest.approx(found[0]["box"], abs=0.1)
 
 
-def test_descriptions_train_too_and_figures_without_test_photos_say_so(scenes, capsys):
+def test_descriptions_train_too_and_figures_without_test_photos_say_so(scenes, capsys, monkeypatch):
+    assert fine_tuning_config(DataOptions(str(scenes))).model.frozen == ["head"]  # they are few
+    monkeypatch.setattr("dbnet_mm.apis.fine_tuning.MOST_LEVELLED", 1)
     splits = json.loads((scenes / "splits.json").read_text())
     split_file = write(Path("splits.json"), {"train": splits["train"], "val": splits["val"]})
-    settings = options(**SHORT | {"train_cfg__max_iters": 2})
+    settings = options(model__adapter__reads="[(57,1.0)]", train_cfg__max_iters=2)
     assert run("train", "--data", scenes, "--split-file", split_file, *settings) == 0
     printed = capsys.readouterr().out
     assert "ends after 8 of the 24 training photos" in printed

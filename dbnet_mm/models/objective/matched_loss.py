@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from dbnet_mm.models import samples as unpack
+from dbnet_mm.models.objective.refining import refiner_losses
+from dbnet_mm.models.runtime.precision import full_precision
 from dbnet_mm.models.structures import PhraseBatch, Truths
 from dbnet_mm.ops.boxes import Boxes
+from dbnet_mm.ops.tensors import to_device
 
 if TYPE_CHECKING:
     from dbnet_mm.models.detector import DBNetDetector
@@ -22,8 +25,8 @@ def matched_losses(
     phrases: PhraseBatch,
 ) -> dict[str, Tensor]:
     """The losses of a model with a matcher."""
-    regions = model.unadapted_regions(inputs, samples)
-    regions = model.adapt(regions, unpack.sizes_of(inputs, samples))
+    proposed, sizes = model.unadapted_regions(inputs, samples), unpack.sizes_of(inputs, samples)
+    regions, channels = model.adapt(proposed, sizes), model.region_pathway.out_channels
     classifiers = model.encode_phrases_afresh(phrases.texts)
     with torch.no_grad():
         logits = model.score(regions, classifiers)
@@ -40,7 +43,12 @@ def matched_losses(
     labels = model.assigner.assign(boxes, truths, phrases, positives)
     if model.adapter:
         losses["loss_object"] = model.adapter.loss(regions, labels)
-    own = regions._replace(features=regions.features[..., : model.region_pathway.out_channels])
+    if refiner := model.adapter and model.adapter.refiner:
+        photos = unpack.rgb_images(inputs, model.device), to_device(sizes, model.device), proposed
+        weights = classifiers.weights[:, channels : channels + refiner.out_channels]
+        with full_precision(model.device):
+            losses |= refiner_losses(refiner, model.assigner, *photos, weights, truths, phrases)
+    own = regions._replace(features=regions.features[..., :channels])
     with model.autocast():
         losses |= model.head.auxiliary_losses(model.text_encoder, own)
     return model.head.losses(classifiers, regions, labels, phrases) | losses

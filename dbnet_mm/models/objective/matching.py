@@ -10,10 +10,9 @@ import torch
 from mmdet.registry import TASK_UTILS
 from torch import Tensor
 from torch.nn import functional as F
-from torchvision.ops import generalized_box_iou_loss
 
 from dbnet_mm.models.structures import Regions, Truths
-from dbnet_mm.ops.boxes import pairwise_iou, take
+from dbnet_mm.ops.boxes import giou_loss, pairwise_iou, take
 from dbnet_mm.ops.tensors import masked_mean
 
 _ROUNDS = 3  # in which a box whose region was taken chooses again
@@ -78,6 +77,6 @@ class ScoreMatcher:
     def box_loss(self, regions: Regions, matches: Matches, truths: Truths) -> Tensor:
         """The mean over annotated boxes of their regions' mean GIoU loss."""
         boxes = take(regions.boxes, matches.regions.flatten(1)).view(*matches.regions.shape, 4)
-        errors = generalized_box_iou_loss(boxes, truths.boxes[:, :, None].expand_as(boxes))
+        errors = giou_loss(boxes, truths.boxes[:, :, None].expand_as(boxes))
         each = errors.where(matches.valid, 0).sum(2) / matches.valid.sum(2).clamp(min=1)
         return self.box_loss_weight * masked_mean(each, matches.valid[..., 0])

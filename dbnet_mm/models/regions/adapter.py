@@ -11,6 +11,8 @@ from mmdet.registry import MODELS
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from dbnet_mm.models.building import build
+from dbnet_mm.models.regions.refiner import PixelRefiner, box_sides
 from dbnet_mm.models.structures import IGNORED, POSITIVE, Regions
 from dbnet_mm.ops.boxes import clip_boxes, take
 from dbnet_mm.utils.errors import InputError
@@ -37,6 +39,7 @@ class RegionAdapter(nn.Module):
         hidden_channels, out_channels: its width, and A.
         dropout: on the channels that it reads, with one mask a photo.
         loss_weight: of the loss on those odds.
+        refiner: config of a ``PixelRefiner``, whose channels come before these A.
     """
 
     centre: Tensor
@@ -50,6 +53,7 @@ class RegionAdapter(nn.Module):
         out_channels: int = 64,
         dropout: float = 0.3,
         loss_weight: float = 0.3,
+        refiner: dict | None = None,
     ) -> None:
         super().__init__()
         runs = reads or [(region_channels, 1.0)]
@@ -72,6 +76,13 @@ class RegionAdapter(nn.Module):
         for parameter in (*self.box_head.parameters(), self.objectness.weight):
             nn.init.zeros_(parameter)
         nn.init.constant_(self.objectness.bias, _PRIOR)
+        self.refiner: PixelRefiner | None = build(refiner) if refiner else None
+        if self.refiner:
+            self.out_channels += self.refiner.out_channels
+
+    def init_weights(self) -> None:
+        if self.refiner:
+            self.refiner.init_weights()
 
     def inputs(self, regions: Regions, sizes: Tensor) -> Tensor:
         """What it reads of each region, with the box's size. ``sizes`` (B, 2) are the photos'."""
@@ -85,25 +96,46 @@ class RegionAdapter(nn.Module):
         self.centre.copy_(inputs.mean(0))
         self.gain.copy_(spread.new_tensor(self.weights) / (spread + 0.01 * spread.mean() + 1e-6))
 
-    def forward(self, regions: Regions, sizes: Tensor, keep_boxes: bool = False) -> Regions:
-        """Regions of D + A channels. With ``keep_boxes``, they keep their boxes and their order."""
+    def forward(
+        self,
+        regions: Regions,
+        sizes: Tensor,
+        keep_boxes: bool = False,
+        images: Sequence[Tensor] = (),
+    ) -> Regions:
+        """Regions with ``out_channels`` more. With ``keep_boxes``, their boxes and order stay.
+
+        A refiner needs the RGB ``images``. It trains apart, so in training its channels are zero.
+        """
         gain = self.gain.expand(len(sizes), 1, -1)
         gain = F.dropout(gain, self.dropout, self.training)
         hidden = F.gelu(self.hidden((self.inputs(regions, sizes) - self.centre) * gain))
         odds = self.objectness(hidden)
-        features = torch.cat([regions.features.float(), self.channels(hidden), odds], 2)
-        if keep_boxes:
-            return regions._replace(features=features)
-        moves = (_STEP * self.box_head(hidden)).clamp(-_MOST_MOVE, _MOST_MOVE)
-        sides = (regions.boxes[..., 2:] - regions.boxes[..., :2]).repeat(1, 1, 2)
-        if self.training:
-            return Regions(regions.boxes + moves * sides, features, regions.valid)
-        chance = odds.sigmoid()
-        boxes = clip_boxes(regions.boxes + moves * sides * (chance / _SURE).clamp(max=1), sizes)
+        chance, boxes = odds.sigmoid(), regions.boxes
+        if not keep_boxes:
+            boxes = self._moved(boxes, _STEP * self.box_head(hidden), chance, sizes)
+
+        content = odds.new_zeros(*odds.shape[:2], self.refiner.out_channels if self.refiner else 0)
+        if self.refiner and not self.training:
+            shares = boxes / sizes.repeat(1, 2)[:, None]
+            moves, content = self.refiner.look(images, shares, chance[..., 0] * regions.valid)
+            if not keep_boxes:
+                boxes = self._moved(boxes, moves, chance, sizes)
+        parts = [regions.features.float(), content, self.channels(hidden), odds]
+        features = torch.cat([part for part in parts if part.shape[2]], 2)
+        if keep_boxes or self.training:
+            return Regions(boxes, features, regions.valid)
         # The pathway's order is worth 0.5 for its first region and 0.05 for the seventieth.
         merit = chance[..., 0] + 4 / (8 + torch.arange(odds.shape[1], device=odds.device))
         order = (merit * regions.valid).argsort(dim=1, descending=True)
         return Regions(*(take(column, order) for column in (boxes, features, regions.valid)))
+
+    def _moved(self, boxes: Tensor, moves: Tensor, chance: Tensor, sizes: Tensor) -> Tensor:
+        """When detecting, unlikely boxes (by ``chance``) stay, and none leaves its photo."""
+        change = moves.clamp(-_MOST_MOVE, _MOST_MOVE) * box_sides(boxes)
+        if self.training:
+            return boxes + change
+        return clip_boxes(boxes + change * (chance / _SURE).clamp(max=1), sizes)
 
     def loss(self, regions: Regions, labels: Tensor) -> Tensor:
         """Cross-entropy on the odds, by the object, given the assigner's ``labels`` (B, T, R)."""
