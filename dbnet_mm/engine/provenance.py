@@ -9,6 +9,7 @@ from mmengine.runner import Runner
 
 from dbnet_mm.data.tables.table import PhraseTable
 from dbnet_mm.storage.model_folder import ModelCard, open_model, pack_digests, trained_digests
+from dbnet_mm.storage.published import SHIPPED_CARDS
 
 _STARTING_CARD = "dbnet_mm/starting_card"
 
@@ -44,9 +45,13 @@ def published_card(runner: Runner) -> ModelCard | None:
         return None
     pathway = model["region_pathway"]
     is_alone = pathway["type"] == "OwlViTRegionPathway"
-    card = open_model(pathway.get("pretrained") if is_alone else None).card
     parts = "region_pathway", "text_encoder"
-    return card if all(card.model.get(part) == model[part] for part in parts) else None
+    # A resumed run may have begun on an earlier version's default model.
+    for name in [pathway.get("pretrained")] if is_alone else SHIPPED_CARDS:
+        card = open_model(name).card
+        if all(card.model.get(part) == model[part] for part in parts):
+            return card
+    return None
 
 
 def starting_threshold(runner: Runner) -> ModelCard | None:
