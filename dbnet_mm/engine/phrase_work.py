@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import get_worker_info
 
-from dbnet_mm.models import DBNetDetector
+from dbnet_mm.models import DBNetDetector, RegionTextAssigner
 from dbnet_mm.models import samples as unpack
 from dbnet_mm.models.structures import PhraseWork
 
@@ -48,7 +48,9 @@ class CollateWithPhraseWork:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.seed_of(step))
             phrases = detector.sampler.sample_phrases(list(map(unpack.phrases_of, samples)))
-        similar = detector.assigner.similar(phrases) if detector.assigner.prune else None
+        assigner = detector.assigner
+        prunes = isinstance(assigner, RegionTextAssigner) and assigner.prune
+        similar = assigner.similar(phrases) if prunes else None
         tokens = detector.text_encoder.tokenize(phrases.texts)
         work = PhraseWork(phrases._replace(similar=similar), tokens)
         samples[0].set_metainfo({"phrase_work": work})

@@ -282,9 +282,8 @@ class DBNetDetector(BaseModel):
     def encode_phrases_afresh(self, phrases: Sequence[str]) -> EncodedPhrases:
         """Step 2 with the weights as they are now, past the cache."""
         with self.autocast():
-            return self.classifiers_of(
-                self.text_encoder.encode_phrases(phrases, self._phrase_device)
-            )
+            text = self.text_encoder.encode_phrases(phrases, self._phrase_device)
+            return self.classifiers_of(text)
 
     def encode_phrases(self, phrases: Sequence[str]) -> EncodedPhrases:
         """Step 2: a classifier for each phrase. Outside training, each is computed only once."""

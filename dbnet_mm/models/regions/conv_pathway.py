@@ -181,13 +181,17 @@ class ConvRegionPathway(RegionPathway):
         """The RPN's regions. The groups share one NMS, since each would wait for a GPU."""
         if self.rpn is None:
             raise InputError(_NEEDS_BOXES)
-        trunks, candidates = [self.feature_maps(images.pixels) for images in groups], []
+        trunks = [self.feature_maps(images.pixels) for images in groups]
+        candidates = []
         for images, maps in zip(groups, trunks, strict=True):
             outputs = self.rpn([maps[i] for i in self._searched], images.sizes)
             candidates.append(self.rpn.candidates_of(outputs, images.sizes))
-        proposals, first, encoded = self.rpn.suppress(join_boxes(candidates)), 0, []
+        proposals = self.rpn.suppress(join_boxes(candidates))
+
+        encoded, first = [], 0
         for images, maps in zip(groups, trunks, strict=True):
-            rows = slice(first, first := first + images.sizes.shape[0])
+            rows = slice(first, first + images.sizes.shape[0])
+            first = rows.stop
             own = Boxes(proposals.xyxy[rows], proposals.valid[rows])
             regions = self._describe(maps, images.sizes, own)
             if self.refiner is not None:
