@@ -1,13 +1,9 @@
-"""Showing a loaded model examples, and saving what it was taught.
+"""Showing a loaded model examples, and saving what it was taught."""
 
-Shapes: E examples in a photo, D channels.
-"""
-
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor
 
 from dbnet_mm.data.tables.cache import open_table
 from dbnet_mm.data.tables.table import PhraseTable
@@ -16,7 +12,7 @@ from dbnet_mm.inference.examples import features_at
 from dbnet_mm.inference.inputs import Job
 from dbnet_mm.inference.teaching import Lessons, Shown, shown_boxes, shown_crop, shown_in
 from dbnet_mm.models import ConvRegionPathway
-from dbnet_mm.models.structures import Regions
+from dbnet_mm.models.regions.margins import WITHOUT_MARGINS
 from dbnet_mm.storage.model_folder import StoredModel
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.files import PathLike
@@ -53,15 +49,20 @@ class Teacher:
         shown = table.image_digests[table.object_rows(table.split_images("all"))[1]]
         self.lessons.digests = np.union1d(self.lessons.digests, shown)
 
-    def _encode(self, shown: Shown, tiles: int | None) -> tuple[Sequence[str], Tensor, Regions]:
-        """The labels, their features (E, D), and the photo's regions."""
+    def _show(self, lessons: Lessons, shown: Shown, tiles: int | None) -> None:
+        """Encode one photo, and add its examples to ``lessons``."""
         pathway, photos = self.model.region_pathway, [shown.photo]
         if isinstance(pathway, ConvRegionPathway):  # it describes any box exactly
             given = self.encoder.encode(photos, [shown.boxes], tiles)
             regions = given if pathway.needs_boxes else self.encoder.encode(photos, None, tiles)
-            return shown.labels, given.features[0], regions
-        regions = self.encoder.encode(photos, None, tiles)
-        return shown.labels, features_at(regions, regions.boxes.new_tensor(shown.boxes)), regions
+            lessons.add(shown.labels, given.features[0], regions)
+            return
+        with WITHOUT_MARGINS.on():
+            regions = self.encoder.encode(photos, None, tiles)
+        boxes = regions.boxes.new_tensor(shown.boxes)
+        lessons.add(shown.labels, features_at(regions, boxes), regions)
+        if not shown.is_crop:  # its frame says nothing of how the user draws boxes
+            lessons.measure(shown.labels, boxes, regions)
 
     def _learn(self, photos: Iterable[Shown], tiles: int | None) -> None:
         """All of the examples are learned or, if one fails, none."""
@@ -71,7 +72,7 @@ class Teacher:
             self.model.photo_store = self.stored.photo_store(self.model)
             try:
                 for shown in photos:
-                    lessons.add(*self._encode(shown, tiles))
+                    self._show(lessons, shown, tiles)
             finally:
                 self.model.photo_store = None
             if lessons.count == self.lessons.count:

@@ -19,6 +19,7 @@ from dbnet_mm.data.tables.table import PhraseTable
 from dbnet_mm.inference.examples import Background, classifiers_like
 from dbnet_mm.models import ComposedRegionPathway, DBNetDetector, TaughtClasses
 from dbnet_mm.models.borrowing import BORROWABLE
+from dbnet_mm.models.regions.margins import class_margins, margins_around
 from dbnet_mm.models.structures import Classifiers, Regions
 from dbnet_mm.storage.model_folder import StoredModel, pack_digests, save_model, trained_digests
 from dbnet_mm.storage.published import pretrained_names
@@ -42,6 +43,7 @@ class Shown(NamedTuple):
     photo: Photo
     boxes: np.ndarray  # (E, 4)
     labels: Sequence[str]
+    is_crop: bool = False
 
 
 def shown_in(table: PhraseTable, least_side: int) -> Iterator[Shown]:
@@ -72,7 +74,8 @@ def shown_crop(crop: Photo, label: str) -> Shown:
     corners = crop.pixels[[0, 0, -1, -1], [0, -1, 0, -1]]
     pixels = np.full((height + 2 * y, width + 2 * x, 3), np.median(corners, 0), np.uint8)
     pixels[y : y + height, x : x + width] = crop.pixels
-    return Shown(Photo.of(pixels), np.array([[x, y, x + width, y + height]], np.float32), [label])
+    frame = np.array([[x, y, x + width, y + height]], np.float32)
+    return Shown(Photo.of(pixels), frame, [label], is_crop=True)
 
 
 def _channel_weights(model: DBNetDetector) -> Tensor:
@@ -93,6 +96,7 @@ class Lessons:
         self.threshold_logit = torch.tensor(threshold).logit(1e-4).item()
         self.own: TaughtClasses | None = model.taught  # what it knew before
         self.examples: dict[str, list[Tensor]] = {}
+        self.margins: dict[str, list[float]] = {}  # of the examples, by their bare label
         self.surroundings: list[Tensor] = []  # each (R, D), by objectness
         self.digests = np.zeros(0, np.uint64)  # of the photos, where they are known
 
@@ -103,6 +107,7 @@ class Lessons:
     def copy(self) -> "Lessons":
         other = copy.copy(self)
         other.examples = {name: list(own) for name, own in self.examples.items()}
+        other.margins = {name: list(own) for name, own in self.margins.items()}
         other.surroundings = list(self.surroundings)
         return other
 
@@ -115,11 +120,25 @@ class Lessons:
         if len(self.surroundings) < _BACKGROUND_PHOTOS:
             self.surroundings.append(regions.features[regions.valid].float())
 
+    def measure(self, labels: Sequence[str], boxes: Tensor, regions: Regions) -> None:
+        """Note how much room the user's ``boxes`` (E, 4) leave around the model's own."""
+        own = regions.boxes[regions.valid]
+        for label, box in zip(labels, boxes, strict=True):
+            self.margins.setdefault(bare_phrase(label), []).extend(margins_around(box[None], own))
+
+    def _config(self) -> dict[str, Any]:
+        """Of the table: the model's own classes, then the new ones."""
+        own = self.own
+        margins = dict.fromkeys(own.names if own else (), 0.0)
+        if own and own.margins is not None:
+            margins = dict(zip(own.names, own.margins.tolist(), strict=True))
+        measured = [self.margins.get(bare_phrase(name), []) for name in self.examples]
+        margins |= zip(self.examples, class_margins(measured), strict=True)
+        return {"type": "TaughtClasses", "names": list(margins), "margins": list(margins.values())}
+
     def _table(self) -> TaughtClasses:
         """The model's own classes as they were, then the new ones, which are only their names."""
-        own = self.own
-        names = list(dict.fromkeys([*(own.names if own else ()), *self.examples]))
-        table = self.model.build_taught({"type": "TaughtClasses", "names": names})
+        own, table = self.own, self.model.build_taught(self._config())
         table.requires_grad_(False).to(self.model.device).read_names(self.model.text_encoder)
         if own:
             rows = slice(len(own.names))
@@ -170,7 +189,7 @@ class Lessons:
         detector = replace(stored, card=msgspec.structs.replace(stored.card, model=config)).build()
         if self.examples:
             detector.taught = table
-            config["taught"] = {"type": "TaughtClasses", "names": table.names}
+            config["taught"] = self._config()
         digests = pack_digests(np.concatenate([trained_digests(stored.card), self.digests]))
         card = msgspec.structs.replace(
             stored.card, model=config, classes=classes, trained_photos=digests

@@ -37,6 +37,7 @@ from dbnet_mm.models.postprocessing import (
 )
 from dbnet_mm.models.preprocessing import BatchOnHost, ImagePreprocessor
 from dbnet_mm.models.regions.adapter import RegionAdapter
+from dbnet_mm.models.regions.margins import WITHOUT_MARGINS, add_margins
 from dbnet_mm.models.regions.store import PhotoStore
 from dbnet_mm.models.runtime.compiled import compile_towers
 from dbnet_mm.models.runtime.precision import (
@@ -260,14 +261,21 @@ class DBNetDetector(BaseModel):
         keep_boxes: bool = False,
         images: Sequence[Tensor] = (),
     ) -> Regions:
-        """The adapter's work, if there is one.
+        """The work of any adapter, and of any margins of taught classes.
 
-        ``sizes`` (B, 2) are the widths and heights. Its refiner looks at the RGB ``images``.
+        ``sizes`` (B, 2) are the widths and heights. A refiner looks at the RGB ``images``.
         """
-        if self.adapter is None:
+        if self.adapter:
+            with full_precision(self.device):
+                regions = self.adapter(regions, to_device(sizes, self.device), keep_boxes, images)
+        if not self.taught or self.taught.margins is None or keep_boxes or WITHOUT_MARGINS.is_on:
             return regions
-        with full_precision(self.device):
-            return self.adapter(regions, to_device(sizes, self.device), keep_boxes, images)
+        with self.autocast():
+            classes = self.classifiers_of(self.taught.keys[:, 0])
+        logits, sizes = self.score(regions, classes), to_device(sizes, self.device)
+        return regions._replace(
+            boxes=add_margins(regions.boxes, logits, self.taught.margins, sizes)
+        )
 
     def relocate(self, features: Tensor, boxes: Tensor) -> Tensor:
         """Features (..., D) from a crop, given their boxes as shares of the whole photo."""

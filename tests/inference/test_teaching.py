@@ -41,7 +41,8 @@ def test_examples_find_their_like_and_save_as_a_model(grid_towers, monkeypatch, 
     folder = shutil.copytree(photo.parent, Path("photos"), ignore=lambda *_: ["0.png"])
     PhraseIndex("index", plain).update(folder)  # the regions are the same, so its index serves
     hits = PhraseIndex("index", saved).search("red boxes", top_k=9)
-    assert [hit["box"] for hit in hits if hit["image"].endswith("6.png")] == [found[0]["box"]]
+    [box] = [hit["box"] for hit in hits if hit["image"].endswith("6.png")]
+    assert box == pytest.approx(found[0]["box"], abs=0.1)  # these examples have next to no margin
 
     capsys.readouterr()
     assert run("test", "--data", shown, "--model", "saved") == 1
@@ -69,6 +70,23 @@ def test_lessons_add_up_and_a_failed_one_changes_nothing(grid_towers):
     more.teach("speck", noise(20, 20))
     assert more.classes == ["tile", "speck"]
     torch.testing.assert_close(more.encode_phrases("tile"), together.encode_phrases("tile"))
+
+
+def test_boxes_get_the_examples_margin_wherever_the_model_goes(grid_towers):
+    photos = sorted(write_tiles(Path("data"), {"train": 7}).glob("train/images/*"))
+    finder, plain = (PhraseInferencer(grid_towers, precision="fp32") for _ in range(2))
+    for _ in range(3):  # a later lesson is not measured against the margin of an earlier one
+        finder.teach("red box", photos[1], [[22, 6, 42, 26]])  # 2 pixels around a box of 16
+    # The common margin is 3 / 6 of an eighth, and the class's (3 + 10 x 3 / 6) / 13 of it.
+    room = 2 * 8 / 13
+    finder.save("saved")
+    for model in (finder, PhraseInferencer("saved", precision="fp32")):
+        [found] = best(model, photos[1])
+        assert found["box"] == pytest.approx([24 - room, 8 - room, 40 + room, 24 + room], abs=0.1)
+    [given] = finder(photos[1], boxes=[[22, 6, 38, 22]], top_k=1)[0]["detections"]
+    assert given["box"] == [22, 6, 38, 22]
+    plain.teach("speck", noise(20, 20))
+    assert plain.model.taught.margins is None
 
 
 def test_a_convolutional_model_takes_examples_too():

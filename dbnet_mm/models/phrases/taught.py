@@ -51,10 +51,12 @@ class TaughtClasses(nn.Module):
         text_channels, region_channels: the detector supplies them.
         names: the classes. ``dbnet-mm train`` replaces 'from_data' by those of the data.
         learns: how many of the last region channels have weights here; by default all.
+        margins: for each class, the room to add around its boxes; see ``regions.margins``.
     """
 
     keys: Tensor
     others: Tensor
+    margins: Tensor | None
 
     def __init__(
         self,
@@ -62,6 +64,7 @@ class TaughtClasses(nn.Module):
         region_channels: int,
         names: Sequence[str],
         learns: int | None = None,
+        margins: Sequence[float] = (),
     ) -> None:
         super().__init__()
         if isinstance(names, str) or not names:
@@ -69,6 +72,10 @@ class TaughtClasses(nn.Module):
         self.names, self.region_channels = list(names), region_channels
         self.register_buffer("keys", torch.zeros(len(names), FORMS, text_channels))
         self.register_buffer("others", torch.zeros(()))  # added to the logits of all other phrases
+        if margins and len(margins) != len(names):
+            raise InputError("model.taught.margins needs one number for each class.")
+        room = torch.tensor(margins) if any(margins) else None
+        self.register_buffer("margins", room, persistent=False)
         self.gains = nn.Parameter(torch.ones(len(names)))
         self.weights = nn.Parameter(torch.zeros(len(names), learns or region_channels))
         self.biases = nn.Parameter(torch.zeros(len(names)))
