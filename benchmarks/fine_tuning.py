@@ -3,6 +3,7 @@
 python benchmarks/fine_tuning.py --data FOLDER
 
 1,000 training photos train, 250 others validate, and the official val split only tests.
+`--only descriptions` gives the figures of docs/teach.md for the default model instead.
 """
 
 import argparse
@@ -17,8 +18,9 @@ from pathlib import Path
 import numpy as np
 from common import machine
 
-from dbnet_mm.apis.config import load_config
+from dbnet_mm.apis.config import config_without_model, load_config
 from dbnet_mm.apis.data_options import DataOptions
+from dbnet_mm.apis.fine_tuning import fine_tuning_config
 from dbnet_mm.apis.testing import run_test
 from dbnet_mm.apis.training import train
 from dbnet_mm.engine.validation import scores_of
@@ -112,14 +114,28 @@ def two_kinds(study: Study) -> Iterator[str]:
         yield figures(f"Other phrases {title} tuning on two", scores)
 
 
-PARTS = {part.__name__: part for part in (frozen, two_kinds)}
+def descriptions(study: Study) -> Iterator[str]:
+    """The default model, on the official val photos alone: 120 train, 27 validate, 100 test."""
+    ids = sorted(study.splits["test"])
+    random.Random(0).shuffle(ids)
+    split_file, folder = study.folder / "few.json", study.folder / "descriptions"
+    write_json(split_file, {"train": ids[:120], "val": ids[120:147], "test": ids[147:]})
+    data = DataOptions(str(study.source), split_file=str(split_file))
+    options = {"work_dir": str(folder), "model.precision": "fp32", "log_level": "ERROR"}
+    train(fine_tuning_config(data, options), data)
+    settings = config_without_model(options | {"work_dir": str(study.folder / "test")})
+    for title, model in (("The default model", None), ("Fine-tuned on descriptions", folder)):
+        yield figures(title, run_test(settings, model, data, options={"model.precision": "fp32"}))
+
+
+PARTS = {part.__name__: part for part in (frozen, two_kinds, descriptions)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--work-dir", type=Path, default="work_dirs/fine_tuning")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=["frozen", "two_kinds"])
     args = parser.parse_args()
     print(machine())
     study = Study(args.data.resolve(), args.work_dir.resolve())
