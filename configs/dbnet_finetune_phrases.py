@@ -3,7 +3,7 @@
 _base_ = "dbnet_finetune.py"
 
 model = dict(
-    frozen=[],
+    frozen=["adapter.box_head"],  # it would move the boxes of all common things, for no gain
     adapter=dict(refiner=None),
     taught=dict(learns=64),
     train_cfg=dict(sampler=dict(num_outside=64)),
