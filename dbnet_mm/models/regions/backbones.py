@@ -9,6 +9,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from dbnet_mm.models.interfaces import Component
 from dbnet_mm.models.regions.levels import Level
+from dbnet_mm.models.regions.winograd import gains_from_winograd, winograd_convolve
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.weights import load_weights, pretrained_weights
 
@@ -143,10 +144,25 @@ class VGGBackbone(BackboneWithTop):
         return renamed
 
     def forward(self, pixels: Tensor) -> tuple[Tensor]:
-        return (self.features(pixels),)
+        if not self.training:
+            return (self.features(pixels),)
+        x = pixels
+        for layer in self.features:
+            if isinstance(layer, nn.Conv2d) and gains_from_winograd(layer, x):
+                x = winograd_convolve(layer, x)
+            else:
+                x = layer(x)
+        return (x,)
 
     def top(self, pooled: Tensor) -> Tensor:
-        return self.fc7(self.dropout(self.fc6(pooled.flatten(1)).relu_())).relu_()
+        rows = pooled.flatten(1)
+        if self.training and rows.is_cpu and not rows.requires_grad:
+            # Padding repeats a row, and so does a box that has several phrases.
+            distinct, copies = rows.unique(dim=0, return_inverse=True)
+            hidden = self.fc6(distinct).index_select(0, copies)
+        else:
+            hidden = self.fc6(rows)
+        return self.fc7(self.dropout(hidden.relu_())).relu_()
 
 
 @MODELS.register_module()
