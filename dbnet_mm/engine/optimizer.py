@@ -47,7 +47,7 @@ class CompositeOptimizer(Optimizer):
         return {"members": [member.state_dict() for member in self.members]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # The members may be in another order, since a dumped config has its keys sorted.
+        # The members may be in another order, since older checkpoints followed the config's.
         states = list(state_dict["members"])
         for member in self.members:
             fitting = [index for index, state in enumerate(states) if _belongs_to(state, member)]
@@ -84,7 +84,8 @@ class CompositeOptimizerConstructor:
                 if not prefixes:
                     raise InputError(f"No optimizer's prefix matches the parameter {name}.")
                 parameters[parts[max(prefixes, key=len)]].append(parameter)
-        members = [self._build(part, owned) for part, owned in parameters.items() if owned]
+        # Sorted as in a dumped config, so that a run resumed from one sums its gradient norm alike.
+        members = [self._build(part, owned) for part, owned in sorted(parameters.items()) if owned]
         optimizer = CompositeOptimizer(members)
         wrapper = OPTIM_WRAPPERS.build(self.wrapper, default_args={"optimizer": optimizer})
         wrapper.base_param_settings = None  # parts have no common "base_lr" to log
