@@ -1,7 +1,7 @@
 """Registers every component with mmdet: ``custom_imports = dict(imports=['dbnet_mm.plugin'])``."""
 
 from dbnet_mm import models
-from dbnet_mm.data import dataset, sampler, transforms
+from dbnet_mm.data import dataset, mirrored, sampler, transforms
 from dbnet_mm.engine import (
     checkpoints,
     compiling,
@@ -26,6 +26,7 @@ __all__ = [
     "log",
     "loop",
     "metric",
+    "mirrored",
     "models",
     "optimizer",
     "runner",

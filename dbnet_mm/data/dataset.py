@@ -72,7 +72,7 @@ class VisualGenomePhraseDataset(Dataset):
         self.shuffle_phrases, self.exclude = shuffle_phrases, exclude
         self.pipeline = build_pipeline(pipeline)
         self.stored_regions: RegionStore | None = None
-        self.stored_pixels: dict[int, np.ndarray] = {}  # to go with those, by the table's image
+        self.stored_pixels: Sequence[np.ndarray] = ()  # to go with those: each image, shrunk
         self.metainfo: dict[str, Any] = {"classes": (), "palette": "random"}
         self._ready = False
         if not lazy_init:
@@ -124,6 +124,7 @@ class VisualGenomePhraseDataset(Dataset):
         other.test_mode, other.pipeline = True, [PackPhraseInputs()]
         store = self.stored_regions  # the annotated boxes among them would give the answers away
         other.stored_regions = store.take(chosen) if store and not store.has_annotated else None
+        other.stored_pixels = self.stored_pixels and [self.stored_pixels[i] for i in chosen]
         other._make_queries()
         return other
 
@@ -192,7 +193,7 @@ class VisualGenomePhraseDataset(Dataset):
             shape, boxes, features = store.get(index)
             if index in store.errors:
                 results["image_error"] = store.errors[index]
-            pixels = self.stored_pixels.get(image, pixels)
+            pixels = self.stored_pixels[index] if self.stored_pixels else pixels
             return results | {"img": pixels, "ori_shape": shape, "regions": (boxes, features)}
         try:
             pixels = cv2.cvtColor(self.load_image(index), cv2.COLOR_RGB2BGR)  # mmdet's order

@@ -17,7 +17,7 @@ from mmengine.structures import InstanceData
 
 from dbnet_mm.text.normalize import words_of
 
-_SIDED = frozenset(("left", "right", "leftmost", "rightmost", "lefthand", "righthand"))
+SIDED_WORDS = frozenset(("left", "right", "leftmost", "rightmost", "lefthand", "righthand"))
 _DONE_BY_THE_DATASET = ("LoadImageFromFile", "LoadAnnotations", "LoadProposals")
 _BOX_KEYS = ("gt_bboxes", "gt_bboxes_labels", "gt_ignore_flags")
 _PROPOSAL_LABEL = -1
@@ -33,7 +33,7 @@ class PhraseSafeFlip(BaseTransform):
     def transform(self, results: dict) -> dict:
         if np.random.default_rng(results.get("seed")).random() >= self.prob:
             return results
-        if not _SIDED.isdisjoint(words_of(" ".join(results["text"]))):
+        if not SIDED_WORDS.isdisjoint(words_of(" ".join(results["text"]))):
             return results
         results["img"] = results["img"][:, ::-1]
         width = results["img"].shape[1]

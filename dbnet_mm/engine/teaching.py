@@ -51,7 +51,7 @@ def _store_pixels(refiner: PixelRefiner, dataset: VisualGenomePhraseDataset, fol
             file.write(shrunk.flip(0).permute(1, 2, 0).numpy().tobytes())  # BGR, as mmdet has it
         file.flush()
         pixels = np.memmap(file, np.uint8, "r+", shape=(len(indices), side, side, 3))
-    dataset.stored_pixels = dict(zip(dataset.images.tolist(), pixels, strict=True))
+    dataset.stored_pixels = list(pixels)
 
 
 @HOOKS.register_module()

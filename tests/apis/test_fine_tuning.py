@@ -108,6 +108,15 @@ def test_descriptions_train_too_and_figures_without_test_photos_say_so(scenes, c
     assert PhraseInferencer("work_dirs/finetune").classes == []
 
 
+def test_the_long_config_learns_from_mirror_images(capsys):
+    data = write_tiles(Path("tiles"), {"train": 4, "valid": 1, "test": 1})
+    settings = options(**SHORT | {"train_cfg__max_iters": 3})
+    assert run("train", "dbnet_finetune_long", "--data", data, *settings) == 0
+    printed = capsys.readouterr().out
+    assert "Encoding 12 photos once" in printed and "The training photos stand in" in printed
+    assert PhraseInferencer("work_dirs/dbnet_finetune_long").classes == ["red box", "blue tile"]
+
+
 def test_which_descriptions_become_classes():
     assert _frequent_phrases(["a cat", "a dog", "the dog"], [3, 2, 2]) == ["a dog", "a cat"]
     many = [f"thing {number}" for number in range(60)]
