@@ -36,10 +36,9 @@ model = dict(
 )
 optim_wrapper = dict(
     optimizer=dict(
-        _delete_=True,
+        rest=dict(lr=1e-2, weight_decay=0.05),
         adapter=dict(prefix="adapter", type="AdamW", lr=2e-3, weight_decay=0.05),
         resnet=dict(prefix="adapter.refiner.trunk", type="AdamW", lr=3e-4, weight_decay=0.05),
-        rest=dict(prefix="", type="AdamW", lr=1e-2, weight_decay=0.05),
     )
 )
 param_scheduler = [

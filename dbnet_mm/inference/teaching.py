@@ -34,6 +34,9 @@ _LATER_TOWERS = 0.6  # SigLIP's channels also say which photo a region is in
 _OBJECTNESS_WEIGHT = 1.4
 # A name counts fully if it finds the examples, and not at all if they are this many logits short.
 _NAME_WEIGHT, _NAME_REACH = 0.8, 10.0
+# The share of a name that works, against one example; and how fast more examples lower it.
+_NAME_SHARE, _NAME_DECAY = 0.6, 0.7
+_NAME_FAILS, _NAME_WORKS = -2.0, 1.0  # its best logit in the example photos, from the threshold
 _CROP_MARGIN = 1.0  # of its size, on each side
 
 
@@ -86,6 +89,17 @@ def _channel_weights(model: DBNetDetector) -> Tensor:
         weights[sizes[0] : sum(sizes)] = _LATER_TOWERS
         weights[sum(sizes) : pathway.out_channels] = 0
     return weights
+
+
+def name_shares(best: Tensor, counts: Tensor) -> Tensor:
+    """(K,): how far each class stays with its name, given ``counts`` (K,) of examples.
+
+    One example may be an odd one, and must not overrule a name that works. A name works if its
+    ``best`` (K,) logit in the example photos passes the threshold, which is 0 here. Names tend to
+    work or fail together, as words or as codes, so the others count for half.
+    """
+    works = ((best + best.mean()) / 2 - _NAME_FAILS) / (_NAME_WORKS - _NAME_FAILS)
+    return _NAME_SHARE * works.clamp(0, 1) / counts**_NAME_DECAY
 
 
 class Lessons:
@@ -174,10 +188,15 @@ class Lessons:
             named = table(text, self.model.head)
         at_examples = (named.weights * means).sum(1) + named.biases
         trust = _NAME_WEIGHT * (1 + (at_examples - self.threshold_logit) / _NAME_REACH).clamp(0, 1)
-        table.gains[rows] *= trust
-        table.weights[rows] = trust[:, None] * table.weights[rows] + shown.weights
-        table.biases[rows] = trust * (table.biases[rows] - at_examples) + shown.biases
-        table.biases[rows] += self.threshold_logit
+        rest = shown.biases - trust * at_examples + self.threshold_logit
+        # The class is that classifier, mixed with its name's own.
+        best = (torch.cat(self.surroundings) @ named.weights.float().T + named.biases).amax(0)
+        share = name_shares(best - self.threshold_logit, best.new_tensor(list(map(len, examples))))
+        gains = share + (1 - share) * trust
+        table.gains[rows] *= gains
+        table.weights[rows] *= gains[:, None]
+        table.weights[rows] += (1 - share[:, None]) * shown.weights
+        table.biases[rows] = gains * table.biases[rows] + (1 - share) * rest
         return table
 
     def save(self, stored: StoredModel, classes: list[str], folder: Path) -> None:

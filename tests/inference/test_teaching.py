@@ -89,7 +89,15 @@ def test_boxes_get_the_examples_margin_wherever_the_model_goes(grid_towers):
     assert plain.model.taught.margins is None
 
 
-def test_a_convolutional_model_takes_examples_too():
+def test_a_name_that_works_outweighs_one_example_and_a_code_counts_for_nothing():
+    counts = torch.tensor([1.0, 1, 2**10])
+    words = teaching.name_shares(torch.tensor([6.0, -3, 3]), counts)  # their mean is 2
+    assert words.tolist() == pytest.approx([0.6, 0.3, 0.6 / 2**7])
+    assert not teaching.name_shares(torch.tensor([-1.0, -3, -5]), counts).any()
+
+
+def test_a_convolutional_model_takes_examples_too(monkeypatch):
+    monkeypatch.setattr(teaching, "_NAME_SHARE", 0)  # an untrained model's names are noise
     torch.manual_seed(0)
     save_model("model", build(tiny_model_config()), ModelCard(tiny_model_config()))
     finder, box = PhraseInferencer("model"), [8.0, 8, 40, 30]
