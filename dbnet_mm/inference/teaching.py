@@ -205,9 +205,11 @@ class Lessons:
         config = copy.deepcopy(stored.card.model)
         if stored.weights_file is None and set(pretrained_names(config)) <= set(PINNED_REVISIONS):
             config["borrowed"] = list(BORROWABLE)
-        detector = replace(stored, card=msgspec.structs.replace(stored.card, model=config)).build()
+        stored = replace(stored, card=msgspec.structs.replace(stored.card, model=config))
+        detector = stored.build(precision="fp32")
         if self.examples:
-            detector.taught = table
+            detector.taught = table = copy.deepcopy(table).cpu()
+            table.keys = table.encode_names(detector.text_encoder)  # ours may be from 8 bits
             config["taught"] = self._config()
         digests = pack_digests(np.concatenate([trained_digests(stored.card), self.digests]))
         card = msgspec.structs.replace(

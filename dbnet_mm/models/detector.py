@@ -36,6 +36,7 @@ from dbnet_mm.models.postprocessing import (
     select_by_cuts,
 )
 from dbnet_mm.models.preprocessing import BatchOnHost, ImagePreprocessor
+from dbnet_mm.models.pretrained import towers_in
 from dbnet_mm.models.regions.adapter import RegionAdapter
 from dbnet_mm.models.regions.margins import WITHOUT_MARGINS, add_margins
 from dbnet_mm.models.regions.store import PhotoStore
@@ -138,6 +139,8 @@ class DBNetDetector(BaseModel):
             self.adapter = build(adapter, region_channels=self.out_channels)
             self.out_channels += self.adapter.out_channels  # type: ignore[union-attr]
         self.taught: TaughtClasses | None = self.build_taught(taught) if taught else None
+        for tower in towers_in(self.text_encoder).values() if taught else ():
+            tower.not_in_8_bits = ("tower",)  # its rounding would hide the classes' names
 
         train_cfg = _with_defaults("train_cfg", train_cfg, TRAIN_DEFAULTS)
         self.assigner = build(train_cfg["assigner"], TASK_UTILS)

@@ -100,6 +100,7 @@ class PretrainedTower(Component, ABC):
     """
 
     family: ClassVar[Family]
+    not_in_8_bits: tuple[str, ...] = ()  # parts, by name
 
     def __init__(self, pretrained: str) -> None:
         super().__init__()

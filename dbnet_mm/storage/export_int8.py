@@ -42,5 +42,7 @@ class _Int8Embedding(nn.Module):
 def round_towers(detector: DBNetDetector) -> None:
     """Put the open towers in 8 bits. After that, the detector serves only to be exported."""
     store_in_8_bits(detector, _OnnxLinear)
+    if detector.taught:  # it knows its classes by their exact text vectors
+        return
     for part in [m for m in detector.modules() if isinstance(m, TokenEmbeddings)]:
         part.add_module("token_embedding", _Int8Embedding(part.token_embedding.weight))

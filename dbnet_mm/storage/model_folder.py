@@ -170,7 +170,8 @@ class StoredModel:
         files = [*self._weights_files(part), *([bridge.path] if bridge else [])]
         model = self.card.model
         facts = __version__, model[part], model["preprocessing"], detector.precision, device.type
-        return json.dumps(facts, sort_keys=True) + stamp_of(files)
+        floats = [tower.not_in_8_bits for tower in towers_in(detector.part(part)).values()]
+        return json.dumps([facts, floats], sort_keys=True) + stamp_of(files)
 
     def attach_disk_caches(self, detector: DBNetDetector) -> None:
         """Have the detector's borrowed parts keep what they encode, for the next run."""

@@ -106,3 +106,14 @@ def test_a_convolutional_model_takes_examples_too(monkeypatch):
     # The example itself has a likeness of 1, where 0.33 is at the threshold of 0.5.
     [found] = PhraseInferencer("taught")(noise(), boxes=[box])[0]["detections"]
     assert found["score"] == pytest.approx(expit(11 * 0.67), abs=1e-4)
+
+
+@pytest.mark.parametrize("taught_in, used_in", [("auto", "fp32"), ("fp32", "auto")])
+def test_a_saved_class_is_known_in_any_number_format(taught_in, used_in, grid_towers, monkeypatch):
+    monkeypatch.setattr("dbnet_mm.models.runtime.precision.gains_from_bfloat16", lambda _: False)
+    finder = PhraseInferencer(grid_towers, precision=taught_in)
+    finder.teach("type b", write_tiles(Path("shown"), {"train": 1}) / "train/images/0.png", [RED])
+    finder.save("saved")
+    model = PhraseInferencer("saved", precision=used_in).model
+    keys = model.taught.encode_names(model.text_encoder)
+    torch.testing.assert_close(keys, model.taught.keys, atol=1e-3, rtol=0)

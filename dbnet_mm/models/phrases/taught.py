@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from dbnet_mm.models.detector import DBNetDetector
 
 FROM_DATA = "from_data"
-# Of a vector's length: more than bfloat16 moves it, and less than another word does.
+# Of a vector's length: more than bfloat16 moves it, and less than another word does. 8 bits can
+# move it by more, so a stored model's keys are made, and its phrases read, in floats.
 _TOLERANCE = 0.05
 
 
@@ -81,8 +82,8 @@ class TaughtClasses(nn.Module):
         self.biases = nn.Parameter(torch.zeros(len(names)))
 
     @torch.no_grad()
-    def read_names(self, encoder: TextEncoder) -> None:
-        """Encode the names. Weights that were loaded for a class of another name are forgotten."""
+    def encode_names(self, encoder: TextEncoder) -> Tensor:
+        """(N, F, C): the ``keys`` as this encoder gives them."""
         encoder.require_readable(self.names)
         forms = _distinct_forms(self.names)
         if isinstance(encoder, ComposedTextEncoder):  # it reads them so, and each is costly
@@ -91,7 +92,12 @@ class TaughtClasses(nn.Module):
         vectors = dict(
             zip(distinct, encoder.encode_phrases(distinct, self.keys.device), strict=True)
         )
-        keys = torch.stack([vectors[form] for form in forms]).float().view_as(self.keys)
+        return torch.stack([vectors[form] for form in forms]).float().view_as(self.keys)
+
+    @torch.no_grad()
+    def read_names(self, encoder: TextEncoder) -> None:
+        """Encode the names. Weights that were loaded for a class of another name are forgotten."""
+        keys = self.encode_names(encoder)
         is_new = ~_is_named(keys[:, 0], self.keys[:, 0])
         self.gains[is_new], self.weights[is_new], self.biases[is_new] = 1, 0, 0
         self.keys[is_new] = keys[is_new]

@@ -93,14 +93,15 @@ def _replaceable_layers(module: nn.Module) -> Iterator[tuple[nn.Module, dict[str
 def store_in_8_bits(module: nn.Module, kind: type[int8.Int8Linear]) -> None:
     """Put layers of this ``kind`` in place of the linear layers of all ``packed_parts``.
 
-    A module's ``not_in_8_bits`` names those to leave. If its ``published_file`` says where its
+    A module's ``not_in_8_bits`` names the parts to leave. If its ``published_file`` says where its
     weights are from, their rounding is kept on disk.
     """
     for owner, layers in _replaceable_layers(module):
         kept = getattr(owner, "not_in_8_bits", ())
-        chosen = {name: layer for name, layer in layers.items() if name not in kept}
+        chosen = {name: layer for name, layer in layers.items() if not name.startswith(kept)}
         origin = getattr(owner, "published_file", None)
-        for name, weight in rounded_weights(chosen, type(owner).__name__, origin).items():
+        rounded = rounded_weights(chosen, type(owner).__name__, origin) if chosen else {}
+        for name, weight in rounded.items():
             owner.set_submodule(name, kind(weight, layers[name].bias))
 
 
