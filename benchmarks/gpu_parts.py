@@ -41,8 +41,8 @@ TOLERANCES = {"fp32": 1e-3, "auto": 0.05}
 _PATHWAY = "model.region_pathway"
 RANDOM_VGG = {
     f"{_PATHWAY}.backbone.pretrained": None,
-    "model.text_encoder.init_std": None,
-    "model.head.init_std": None,
+    "model.text_encoder.shallow_start": False,
+    "model.head.shallow_start": False,
 }
 if IS_REHEARSAL:
     RANDOM_VGG |= {

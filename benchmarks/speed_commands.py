@@ -16,6 +16,7 @@ from plain import MINIMAL_SCRIPT
 from speed_models import Row, Setup, compared
 
 from dbnet_mm import PhraseInferencer
+from dbnet_mm.apis.config import load_config
 from dbnet_mm.models.pretrained import OWLVIT_B32
 from dbnet_mm.utils.images import read_image
 from dbnet_mm.utils.weights import locate
@@ -92,7 +93,7 @@ def step_time(setup: Setup, data: Path, batch: int, plain: bool) -> float:
     ]
     if plain:
         options += ["model.precision=fp32"]
-        parts = "text", "head", "slopes", "visual"
+        parts = load_config("dbnet_vgg16_vg").optim_wrapper.optimizer
         options += [f"optim_wrapper.optimizer.{part}.fused=None" for part in parts]
     flags = "--data", data, "--no-spelling", "--work-dir", folder, "--cfg-options", *options
     dbnet_mm(setup, "train", "dbnet_vgg16_vg", *flags)

@@ -48,8 +48,9 @@ class Setup:
     @cached_property
     def vgg(self) -> Path:
         """The paper's VGG-16 model, with ImageNet weights and an untrained text pathway and RPN."""
-        untrained = {"model.text_encoder.init_std": None, "model.head.init_std": None}
-        config = load_config("dbnet_vgg16_vg", untrained).model.to_dict()
+        # A shallow head starts at zero, and would give every region the same score.
+        random_start = {"model.text_encoder.shallow_start": False, "model.head.shallow_start": False}
+        config = load_config("dbnet_vgg16_vg", random_start).model.to_dict()
         torch.manual_seed(0)
         detector = build(config)
         MMLogger.get_current_instance().setLevel("WARNING")  # it would list every weight

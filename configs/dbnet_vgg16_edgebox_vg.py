@@ -11,6 +11,8 @@ model = dict(
     preprocessing=dict(bgr=True, mean=[103.939, 116.779, 123.68], std=[1, 1, 1], size_divisor=1),
     # `dbnet-mm convert` makes this folder from the authors' file.
     region_pathway=dict(backbone=dict(pretrained="data/weights/vgg16_voc"), rpn=None),
+    text_encoder=dict(shallow_start=False, init_std=0.1),
+    head=dict(shallow_start=False, init_std=0.001),
 )
 
 # The authors' optimizers. Expect the loss to leap in the first steps: see docs/paper.md.

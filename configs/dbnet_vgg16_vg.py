@@ -19,11 +19,12 @@ model = dict(
         rpn=dict(type="RegionProposalNetwork", train_proposals=1000, test_proposals=500),
         roi_extractor=dict(type="RoIPoolExtractor"),
     ),
-    text_encoder=dict(type="CharCNN", init_std=0.1),
+    # The authors' networks, but not their starting weights or rates: see docs/paper.md.
+    text_encoder=dict(type="CharCNN", shallow_start=True),
     head=dict(
         type="DynamicClassifierHead",
         with_bias=True,
-        init_std=0.001,
+        shallow_start=True,
         dropout=0.3,
         regularizer=1e-8,
         loss=dict(type="WeightedPairLoss"),
@@ -41,9 +42,12 @@ optim_wrapper = dict(
     type="OptimWrapper",
     constructor="CompositeOptimizerConstructor",
     optimizer=dict(
-        # The authors use Adam at 1e-4 for both. That rate is too high for the head's small starting
-        # weights, and their decay outweighs much of the text network's gradient: see docs/paper.md.
-        text=dict(prefix="", type="AdamW", lr=1e-4, weight_decay=0.01),  # and the RPN
+        rest=dict(prefix="", type="AdamW", lr=1e-4, weight_decay=0.01),  # the RPN
+        # Adam's moves add up over a layer's inputs, so the more inputs, the lower its rate.
+        ngrams=dict(prefix="text_encoder.convs.0", type="AdamW", lr=1e-2, weight_decay=0.01),
+        text=dict(prefix="text_encoder", type="AdamW", lr=4e-5, weight_decay=0.01),
+        text_fc=dict(prefix="text_encoder.fc", type="AdamW", lr=4e-6, weight_decay=0.01),
+        hidden=dict(prefix="head.hidden", type="AdamW", lr=2.5e-5, weight_decay=0.01),
         head=dict(prefix="head", type="AdamW", lr=2e-6, weight_decay=0.01),
         slopes=dict(prefix="head.slopes", type="Adam", lr=1e-5),
         visual=dict(

@@ -34,6 +34,8 @@ class DynamicClassifierHead(ScoringHead):
         retention: for a residual head, the weight of a loss that keeps untaught phrases' scores.
         loss: config of the loss; by default ``WeightedPairLoss``.
         init_cfg: as in mmdet.
+        shallow_start: in place of ``init_std``, the hidden layers start as the identity and the
+            linear maps at zero.
     """
 
     def __init__(
@@ -49,12 +51,15 @@ class DynamicClassifierHead(ScoringHead):
         retention: float = 0.0,
         loss: dict | None = None,
         init_cfg: dict | list[dict] | None = None,
+        shallow_start: bool = False,
     ) -> None:
         super().__init__(init_cfg)
         if residual and text_channels - region_channels not in (0, 1):
             raise InputError("A residual head needs text and region features of one size.")
         if retention and not residual:
             raise InputError("retention needs a residual head.")
+        if shallow_start and init_std is not None:
+            raise InputError("The head takes init_std or shallow_start=True, not both.")
         self.residual = residual
         self.rehearsal = Rehearsal(retention) if retention else None
         self.dropout, self.regularizer = dropout, regularizer
@@ -70,9 +75,12 @@ class DynamicClassifierHead(ScoringHead):
         for layer in self.modules():
             if isinstance(layer, nn.Linear):
                 nn.init.zeros_(layer.bias)
-                if layer not in (self.weight_map, self.bias_map) and init_std is None:
+                is_hidden = layer not in (self.weight_map, self.bias_map)
+                if is_hidden and shallow_start:
+                    nn.init.eye_(layer.weight)
+                elif is_hidden and init_std is None:
                     nn.init.kaiming_normal_(layer.weight, _STARTING_SLOPES[0])
-                elif residual:
+                elif residual or shallow_start:
                     nn.init.zeros_(layer.weight)
                 else:
                     nn.init.normal_(layer.weight, std=init_std or 1e-3)

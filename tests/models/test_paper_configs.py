@@ -31,6 +31,13 @@ def test_the_edgebox_configs_keep_the_authors_values(path):
         "region_pathway.backbone": ("SGD", 1e-3, 5e-4),
     }
     assert (cfg.model.text_encoder.init_std, cfg.model.head.init_std) == (0.1, 0.001)
+    assert not (cfg.model.text_encoder.shallow_start or cfg.model.head.shallow_start)
+
+
+def test_the_cpu_config_has_the_raw_configs_text_pathway_and_optimizers():
+    raw, cpu = load_config("dbnet_vgg16_vg"), load_config("dbnet_vgg16_cpu_flickr")
+    assert (cpu.model.text_encoder, cpu.model.head) == (raw.model.text_encoder, raw.model.head)
+    assert cpu.optim_wrapper == raw.optim_wrapper
 
 
 def first_losses(config):

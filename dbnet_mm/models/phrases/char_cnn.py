@@ -29,6 +29,12 @@ def _distinct_windows(windows: Tensor) -> tuple[Tensor, Tensor]:
     return distinct, index.view(windows.shape[:2])
 
 
+def _mix_channels(outputs: int, inputs: int) -> Tensor:
+    """A Kaiming matrix whose rows sum to zero, so that it drops what all channels share."""
+    matrix = nn.init.kaiming_normal_(torch.empty(outputs, inputs), _SLOPE)
+    return matrix - matrix.mean(1, keepdim=True)
+
+
 @MODELS.register_module()
 class CharCNN(TextEncoder):
     """Six convolutions, three pools and a linear layer over a phrase repeated to ``length``.
@@ -39,6 +45,7 @@ class CharCNN(TextEncoder):
         out_channels: of the linear layer.
         init_std: draw weights from this normal, as the authors do. None is Kaiming's rule.
         init_cfg: as in mmdet.
+        shallow_start: instead, start as a bag of character n-grams, which learns words sooner.
     """
 
     def __init__(
@@ -48,10 +55,13 @@ class CharCNN(TextEncoder):
         out_channels: int = 2048,
         init_std: float | None = None,
         init_cfg: dict | list[dict] | None = None,
+        shallow_start: bool = False,
     ) -> None:
         super().__init__(init_cfg)
         if length % 8 or len(channels) != len(_KERNELS):
             raise InputError("CharCNN needs six channel counts and a length divisible by 8.")
+        if shallow_start and init_std is not None:
+            raise InputError("CharCNN takes init_std or shallow_start=True, not both.")
         self.length, self.out_channels = length, out_channels
         # Two-dimensional layers of height 1 can run channels-last.
         self.convs: Any = nn.ModuleList(
@@ -61,14 +71,39 @@ class CharCNN(TextEncoder):
             )
         )
         self.fc = nn.Linear(channels[-1] * length // 8, out_channels)
-        for layer in self.modules():
-            if isinstance(layer, nn.Conv2d | nn.Linear):
-                if init_std is None:
-                    nn.init.kaiming_normal_(layer.weight, _SLOPE)
-                else:
-                    nn.init.normal_(layer.weight, std=init_std)
-                nn.init.constant_(layer.bias, 0.01)  # type: ignore[arg-type]
+        if shallow_start:
+            self._start_shallow()
+        else:
+            self._start_at_random(init_std)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def _start_at_random(self, std: float | None) -> None:
+        for layer in (*self.convs, self.fc):
+            if std is None:
+                nn.init.kaiming_normal_(layer.weight, _SLOPE)
+            else:
+                nn.init.normal_(layer.weight, std=std)
+            nn.init.constant_(layer.bias, 0.01)
+
+    @torch.no_grad()
+    def _start_shallow(self) -> None:
+        """The first layer detects n-grams, the next pass them on, and the last averages places.
+
+        Through seven random layers, all phrases come out nearly alike, and a word comes out
+        differently at each place in a phrase.
+        """
+        first, *later = self.convs
+        nn.init.normal_(first.weight, std=_KERNELS[0] ** -0.5)  # outputs of unit variance
+        nn.init.constant_(first.bias, -1)  # so each detector fires on a sixth of all n-grams
+        for conv in later:
+            after, before, _, kernel = conv.weight.shape
+            centre = torch.eye(after) if after == before else _mix_channels(after, before)
+            conv.weight.zero_()[:, :, 0, kernel // 2] = centre
+            conv.bias.zero_()
+        places = self.length // 8
+        matrix = _mix_channels(self.out_channels, later[-1].out_channels)
+        self.fc.weight.copy_(matrix.repeat_interleave(places, 1) / places)
+        self.fc.bias.zero_()
 
     def tokenize(self, phrases: Sequence[str]) -> Tensor:
         return torch.from_numpy(encode_characters(phrases, self.length)).long()
