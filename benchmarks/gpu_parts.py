@@ -27,6 +27,7 @@ from dbnet_mm.apis.testing import run_test
 from dbnet_mm.apis.training import train
 from dbnet_mm.evaluation.tables import headline
 from dbnet_mm.models.building import build
+from dbnet_mm.models.postprocessing import PAPER_NMS_IOU
 from dbnet_mm.models.runtime import compiled
 from dbnet_mm.storage.model_folder import ModelCard, open_model, save_model
 from dbnet_mm.utils.images import read_image
@@ -165,7 +166,7 @@ def vgg() -> None:
     torch.manual_seed(0)
     detector = build(config)
     detector.init_weights()
-    save_model(model, detector, ModelCard(config))
+    save_model(model, detector, ModelCard(config, nms_iou=PAPER_NMS_IOU))
     phrases = gpu_inputs.descriptions(PHRASES)
     four = list(map(read_image, gpu_inputs.write_photos(Path("photos"), 4)))  # all 800 x 600
     images, boxes = (four * BATCH)[:BATCH], [proposals(four[0])] * BATCH

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchvision.ops import nms, roi_pool
 
 from dbnet_mm.models import DBNetDetector
+from dbnet_mm.models.postprocessing import PAPER_NMS_IOU
 from dbnet_mm.models.structures import Classifiers
 
 
@@ -36,7 +37,10 @@ class PlainDBNet:
     ) -> list[Tensor]:
         """For each phrase, the indices of its boxes."""
         regions = torch.from_numpy(boxes).to(self.model.device)
-        return [nms(regions, row, 0.3)[:top_k] for row in self.logits(image, boxes, classifiers)]
+        return [
+            nms(regions, row, PAPER_NMS_IOU)[:top_k]
+            for row in self.logits(image, boxes, classifiers)
+        ]
 
 
 MINIMAL_SCRIPT = """

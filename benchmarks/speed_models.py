@@ -20,6 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from dbnet_mm import PhraseInferencer
 from dbnet_mm.apis.config import load_config
 from dbnet_mm.models.building import build
+from dbnet_mm.models.postprocessing import PAPER_NMS_IOU
 from dbnet_mm.models.pretrained import OWLVIT_B32
 from dbnet_mm.models.runtime.int8 import OneDnnLinear, round_weight
 from dbnet_mm.models.runtime.precision import gains_from_bfloat16, uses_int8
@@ -49,13 +50,16 @@ class Setup:
     def vgg(self) -> Path:
         """The paper's VGG-16 model, with ImageNet weights and an untrained text pathway and RPN."""
         # A shallow head starts at zero, and would give every region the same score.
-        random_start = {"model.text_encoder.shallow_start": False, "model.head.shallow_start": False}
+        random_start = {
+            "model.text_encoder.shallow_start": False,
+            "model.head.shallow_start": False,
+        }
         config = load_config("dbnet_vgg16_vg", random_start).model.to_dict()
         torch.manual_seed(0)
         detector = build(config)
         MMLogger.get_current_instance().setLevel("WARNING")  # it would list every weight
         detector.init_weights()
-        save_model(self.scratch / "vgg", detector, ModelCard(config))
+        save_model(self.scratch / "vgg", detector, ModelCard(config, nms_iou=PAPER_NMS_IOU))
         return self.scratch / "vgg"
 
     @cached_property

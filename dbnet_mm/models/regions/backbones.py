@@ -9,7 +9,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from dbnet_mm.models.interfaces import Component
 from dbnet_mm.models.regions.levels import Level
-from dbnet_mm.models.regions.winograd import gains_from_winograd, winograd_convolve
+from dbnet_mm.models.runtime.winograd import run_in_training
 from dbnet_mm.utils.errors import InputError
 from dbnet_mm.utils.weights import load_weights, pretrained_weights
 
@@ -144,15 +144,7 @@ class VGGBackbone(BackboneWithTop):
         return renamed
 
     def forward(self, pixels: Tensor) -> tuple[Tensor]:
-        if not self.training:
-            return (self.features(pixels),)
-        x = pixels
-        for layer in self.features:
-            if isinstance(layer, nn.Conv2d) and gains_from_winograd(layer, x):
-                x = winograd_convolve(layer, x)
-            else:
-                x = layer(x)
-        return (x,)
+        return (run_in_training(self.features, pixels) if self.training else self.features(pixels),)
 
     def top(self, pooled: Tensor) -> Tensor:
         rows = pooled.flatten(1)

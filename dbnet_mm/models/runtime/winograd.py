@@ -7,6 +7,7 @@ third map gives the 4x4 tile of the output. Results differ by about 2e-6 of the 
 Shapes: B images, K input channels, N output channels, and Y x X tiles.
 """
 
+from collections.abc import Iterable
 from functools import cached_property
 
 import torch
@@ -82,3 +83,14 @@ class WinogradForward:
                 torch.add(self._convolve(tiles[part]), bias, out=out[part])
         out = out.view(len(x), 4 * rows, 4 * columns, -1)[:, :height, :width]
         return out.contiguous().permute(0, 3, 1, 2)
+
+
+def run_in_training(layers: Iterable[nn.Module], x: Tensor) -> Tensor:
+    """Apply ``layers`` in turn, the frozen ones by Winograd's method where that is faster."""
+    is_float32_cpu = x.is_cpu and not torch.is_autocast_enabled("cpu")  # bfloat16 is too coarse
+    for layer in layers:
+        is_frozen = not any(weight.requires_grad for weight in layer.parameters())
+        gains = is_float32_cpu and is_frozen and fits(layer)
+        # A new one each time, since a later phase or a checkpoint may change the weights.
+        x = WinogradForward(layer)(x) if gains else layer(x)  # type: ignore[arg-type]
+    return x
