@@ -13,6 +13,8 @@ from dbnet_mm.models.transformer import Encoder, TokenEmbeddings, group
 from dbnet_mm.text.wordings import TowerInput
 from dbnet_mm.utils.errors import InputError
 
+_CPU_BATCH = 16  # twice as many phrases overflow the cache, and each takes a quarter longer
+
 
 @MODELS.register_module()
 class SiglipTextEncoder(TextTower):
@@ -31,7 +33,7 @@ class SiglipTextEncoder(TextTower):
 
     @property
     def phrases_at_a_time(self) -> int:
-        return 32
+        return 64
 
     def add_layers(self) -> dict[str, str]:
         sizes = self.sizes("text_config")
@@ -65,5 +67,7 @@ class SiglipTextEncoder(TextTower):
     def embed(self, tokens: Tensor) -> Tensor:
         self.open()
         tower = self.tower
-        last = tower.encoder(tower.embeddings(tokens), last_only=True)[:, 0]
+        is_split = tokens.is_cpu and not torch.onnx.is_in_onnx_export()
+        parts = tokens.split(_CPU_BATCH) if is_split else [tokens]
+        last = torch.cat([tower.encoder(tower.embeddings(p), last_only=True)[:, 0] for p in parts])
         return F.normalize(tower.head(tower.final_layer_norm(last)).float(), dim=-1)
