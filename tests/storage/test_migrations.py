@@ -1,4 +1,4 @@
-"""What the first release stored gives the answers that it gave then."""
+"""What earlier releases stored gives the answers that it gave then."""
 
 import json
 import shutil
@@ -34,7 +34,8 @@ def test_released_models_give_the_same_detections(name):
     path, expected = RELEASED / name, EXPECTED[name]
     is_whole = not (path / "shapes.json").exists()
     finder = PhraseInferencer(path if is_whole else with_seeded_weights(path), precision="fp32")
-    detections = finder(noise(130, 90), ["a red square", "a cross"], top_k=2)[0]["detections"]
+    phrases = expected.get("phrases", ["a red square", "a cross"])
+    detections = finder(noise(130, 90), phrases, top_k=2)[0]["detections"]
     assert_same_detections(detections, expected["detections"])
     assert finder.threshold == expected["threshold"]
     if is_whole:  # an index knows its model by this
