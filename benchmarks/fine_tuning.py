@@ -115,17 +115,15 @@ def two_kinds(study: Study) -> Iterator[str]:
 
 
 def descriptions(study: Study) -> Iterator[str]:
-    """The default model, on the official val photos alone: 120 train, 27 validate, 100 test."""
-    ids = sorted(study.splits["test"])
-    random.Random(0).shuffle(ids)
-    split_file, folder = study.folder / "few.json", study.folder / "descriptions"
-    write_json(split_file, {"train": ids[:120], "val": ids[120:147], "test": ids[147:]})
+    """The default model. Each photo and phrase is costly, so only 100 photos validate."""
+    split_file, folder = study.folder / "fewer.json", study.folder / "descriptions"
+    write_json(split_file, study.splits | {"val": study.splits["val"][:100]})
     data = DataOptions(str(study.source), split_file=str(split_file))
-    options = {"work_dir": str(folder), "model.precision": "fp32", "log_level": "ERROR"}
+    options = {"work_dir": str(folder), "log_level": "ERROR"}
     train(fine_tuning_config(data, options), data)
     settings = config_without_model(options | {"work_dir": str(study.folder / "test")})
-    for title, model in (("The default model", None), ("Fine-tuned on descriptions", folder)):
-        yield figures(title, run_test(settings, model, data, options={"model.precision": "fp32"}))
+    for title, model in (("Fine-tuned on descriptions", folder), ("The default model", None)):
+        yield figures(title, run_test(settings, model, data))
 
 
 PARTS = {part.__name__: part for part in (frozen, two_kinds, descriptions)}
