@@ -116,6 +116,7 @@ class DBNetDetector(BaseModel):
         if precision not in PRECISIONS:
             raise InputError(f"precision must be one of {PRECISIONS}, not {precision!r}.")
         self.precision = precision
+        self.allows_8_bits = True  # a stored model may forbid them
         self._is_final = False  # its weights will not change or move any more
         self.preprocessing: ImagePreprocessor = build(preprocessing)
         self.preprocessing.is_exact = precision == "fp32"
@@ -200,7 +201,7 @@ class DBNetDetector(BaseModel):
         for module in list(part.modules()):
             if isinstance(module, Component):
                 module.prepare_for_inference()
-        store_in_precision(part, self.precision, self.device)
+        store_in_precision(part, self.precision, self.device, self.allows_8_bits)
 
     # The three steps
 

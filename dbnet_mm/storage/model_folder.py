@@ -104,6 +104,12 @@ class StoredModel:
         """Whether the part's weights are in the model's own file, and not in published ones."""
         return bool(self.weights_file) and part not in self.card.model.get("borrowed", ())
 
+    @property
+    def _learned_from_floats(self) -> bool:
+        """Only borrowed towers train in 8 bits. A head on others may rely on what those blur."""
+        is_trained = bool(self.card.trained_photos or self.card.trained_on)
+        return is_trained and self._holds("region_pathway")
+
     def _weights_files(self, part: str) -> list[Path]:
         if self.weights_file and self._holds(part):
             return [self.weights_file]
@@ -122,6 +128,7 @@ class StoredModel:
         return remembered_digest(settings, [f for p in parts for f in self._weights_files(p)])
 
     def load_into(self, detector: DBNetDetector) -> None:
+        detector.allows_8_bits = not self._learned_from_floats
         if self.weights_file:
             load_weights(detector, self.weights(), self.name)
 
@@ -149,6 +156,7 @@ class StoredModel:
         config = self.config() | {"precision": precision}
         with towers_closed(), parameters_on_meta() if self.weights_file else nullcontext():
             detector = build(config)
+        detector.allows_8_bits = not self._learned_from_floats
         towers = towers_in(detector)
         weights = self.weights()
         for name, tower in towers.items():

@@ -57,7 +57,9 @@ def dot_products(weights: Tensor, features: Tensor) -> Tensor:
         return weights.float() @ features.float().mT
 
 
-def store_in_precision(module: nn.Module, precision: str, device: torch.device) -> None:
+def store_in_precision(
+    module: nn.Module, precision: str, device: torch.device, allows_8_bits: bool = True
+) -> None:
     """Put the weights, once, in the form in which ``device`` computes fastest at ``precision``.
 
     The model can then no longer train, move or be saved. A module's ``float32_parts`` names the
@@ -69,7 +71,7 @@ def store_in_precision(module: nn.Module, precision: str, device: torch.device) 
         reuse_large_blocks(1 << 30)
     else:
         reuse_medium_blocks()
-    if uses_int8(precision, device):
+    if allows_8_bits and uses_int8(precision, device):
         store_in_8_bits(module, int8.OneDnnLinear)
     if uses_bfloat16(precision, device):
         for owner, layers in _replaceable_layers(module) if onednn.can_pack(device) else ():

@@ -4,10 +4,11 @@ import threading
 
 import pytest
 import torch
-from helpers import noise
+from helpers import ROOT, noise
 
 from dbnet_mm import PhraseInferencer
 from dbnet_mm.models.runtime import int8, onednn, rounded_weights
+from dbnet_mm.storage.model_folder import open_model
 
 pytestmark = pytest.mark.skipif(
     not int8.has_kernels(torch.device("cpu")), reason="this CPU has no 8-bit kernels"
@@ -68,6 +69,17 @@ def test_towers_run_in_8_bits_by_default_and_depend_on_no_batch(tiny_towers):
     other = PhraseInferencer(tiny_towers, "cpu")
     alone = other.score(other.encode_regions(photos[1]), other.encode_phrases("cat")).amax(2)
     torch.testing.assert_close(alone[0, 0], logits[1, 3], atol=0.01, rtol=0)
+
+
+def test_a_head_that_learned_from_floats_gets_floats(tiny_owlvit):
+    def is_rounded(model):
+        return any(isinstance(layer, int8.Int8Linear) for layer in model.modules())
+
+    for name, expected in ((tiny_owlvit, True), (ROOT / "tests/storage/released/owlvit", False)):
+        finder = PhraseInferencer(name, "cpu")
+        finder(noise(), "a cross")  # opens the towers
+        assert is_rounded(finder.model) == expected
+        assert is_rounded(open_model(name).build(precision="auto").for_inference()) == expected
 
 
 def test_rounding_is_kept_and_mended(tiny_owlvit, tmp_path, monkeypatch):
