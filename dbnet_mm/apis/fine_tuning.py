@@ -23,11 +23,12 @@ _LEAST_EPOCHS, _VALIDATIONS = 8, 5
 def fine_tuning_config(data: DataOptions, options: dict[str, Any] | None = None) -> Config:
     """The shipped config that suits the data, lengthened so that it sees every photo often."""
     options = {"work_dir": WORK_DIR} | (options or {})
-    cfg = load_config(FOR_CLASSES, options)
-    table = table_of(with_data(cfg, data).train_dataloader.dataset)
+    # The other options may name parts that only one of the two configs has.
+    of_data = {key: value for key, value in options.items() if key.startswith("train_dataloader")}
+    table = table_of(with_data(load_config(FOR_CLASSES, of_data), data).train_dataloader.dataset)
     # A few descriptions say nothing of all others, so they are taught as classes are.
-    if not table.info.has_classes and len(table.phrases) > MOST_LEVELLED:
-        cfg = load_config(FOR_PHRASES, options)
+    has_classes = table.info.has_classes or len(table.phrases) <= MOST_LEVELLED
+    cfg = load_config(FOR_CLASSES if has_classes else FOR_PHRASES, options)
     photos = len(table.split_images("train"))
     steps = math.ceil(_LEAST_EPOCHS * photos / cfg.train_dataloader.batch_size)
     if steps <= cfg.train_cfg.max_iters or "train_cfg.max_iters" in options:

@@ -124,6 +124,12 @@ def test_which_descriptions_become_classes():
     assert _frequent_phrases(many, [1] * 60) == ["thing 0"]
 
 
+def test_options_are_those_of_the_config_that_is_chosen(monkeypatch, scenes):
+    monkeypatch.setattr("dbnet_mm.apis.fine_tuning.MOST_LEVELLED", 1)
+    cfg = fine_tuning_config(DataOptions(str(scenes)), {"optim_wrapper.optimizer.weights.lr": 0.5})
+    assert cfg.optim_wrapper.optimizer.weights.lr == 0.5
+
+
 def test_a_large_set_gets_a_longer_run(monkeypatch, scenes):
     monkeypatch.setattr("dbnet_mm.apis.fine_tuning._LEAST_EPOCHS", 1000)
     cfg = fine_tuning_config(DataOptions(str(scenes)))
