@@ -18,6 +18,7 @@ from dbnet_mm.storage.model_folder import open_model
 FOR_CLASSES, FOR_PHRASES = "dbnet_finetune", "dbnet_finetune_phrases"
 WORK_DIR = "work_dirs/finetune"
 _LEAST_EPOCHS, _VALIDATIONS = 8, 5
+_SHARED_RATE = "optim_wrapper.optimizer.weights.lr"
 
 
 def fine_tuning_config(data: DataOptions, options: dict[str, Any] | None = None) -> Config:
@@ -34,7 +35,12 @@ def fine_tuning_config(data: DataOptions, options: dict[str, Any] | None = None)
     if steps <= cfg.train_cfg.max_iters or "train_cfg.max_iters" in options:
         return cfg
     interval = options.get("train_cfg.val_interval", math.ceil(steps / _VALIDATIONS))
-    return with_settings(cfg, {"train_cfg.max_iters": steps, "train_cfg.val_interval": interval})
+    longer = {"train_cfg.max_iters": steps, "train_cfg.val_interval": interval}
+    if not has_classes and _SHARED_RATE not in options:
+        # All phrases share these weights. Moving them further would cost the untaught ones.
+        rate = cfg.optim_wrapper.optimizer.weights.lr
+        longer[_SHARED_RATE] = rate * cfg.train_cfg.max_iters / steps
+    return with_settings(cfg, longer)
 
 
 def final_figures(runner: Runner, launcher: str = "none") -> Scores | None:

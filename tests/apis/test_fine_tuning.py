@@ -137,6 +137,10 @@ def test_a_large_set_gets_a_longer_run(monkeypatch, scenes):
     given = fine_tuning_config(DataOptions(str(scenes)), {"train_cfg.max_iters": 7})
     assert given.train_cfg.max_iters == 7
 
+    monkeypatch.setattr("dbnet_mm.apis.fine_tuning.MOST_LEVELLED", 1)
+    parts = fine_tuning_config(DataOptions(str(scenes))).optim_wrapper.optimizer
+    assert (parts.weights.lr, parts.rest.lr) == pytest.approx((1e-4 * 400 / 6000, 1e-2))
+
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
