@@ -92,6 +92,8 @@ class CharCNN(TextEncoder):
         Through seven random layers, all phrases come out nearly alike, and a word comes out
         differently at each place in a phrase.
         """
+        if self.fc.weight.is_meta:  # stored weights are about to be loaded
+            return
         first, *later = self.convs
         nn.init.normal_(first.weight, std=_KERNELS[0] ** -0.5)  # outputs of unit variance
         nn.init.constant_(first.bias, -1)  # so each detector fires on a sixth of all n-grams
