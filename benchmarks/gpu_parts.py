@@ -17,7 +17,7 @@ from mmdet.registry import HOOKS
 from mmengine.hooks import Hook
 from peers import OwlViTPeer
 from plain import PlainDBNet
-from speed_models import LEVEL_2_PHRASES, proposals
+from speed_models import LEVEL_2_PHRASES, RANDOM_START, proposals
 
 from dbnet_mm import PhraseInferencer
 from dbnet_mm.apis.config import load_config
@@ -40,11 +40,7 @@ PHRASES = 20 if IS_REHEARSAL else LEVEL_2_PHRASES
 TOLERANCES = {"fp32": 1e-3, "auto": 0.05}
 
 _PATHWAY = "model.region_pathway"
-RANDOM_VGG = {
-    f"{_PATHWAY}.backbone.pretrained": None,
-    "model.text_encoder.shallow_start": False,
-    "model.head.shallow_start": False,
-}
+RANDOM_VGG = RANDOM_START | {f"{_PATHWAY}.backbone.pretrained": None}
 if IS_REHEARSAL:
     RANDOM_VGG |= {
         "model.preprocessing.short_side": 64,

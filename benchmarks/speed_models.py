@@ -32,6 +32,8 @@ from dbnet_mm.utils.weights import locate
 
 Row = list[str]
 LEVEL_2_PHRASES = 775
+# A shallow head starts at zero, and would give every region the same score.
+RANDOM_START = {"model.text_encoder.shallow_start": False, "model.head.shallow_start": False}
 
 
 @dataclass
@@ -49,12 +51,7 @@ class Setup:
     @cached_property
     def vgg(self) -> Path:
         """The paper's VGG-16 model, with ImageNet weights and an untrained text pathway and RPN."""
-        # A shallow head starts at zero, and would give every region the same score.
-        random_start = {
-            "model.text_encoder.shallow_start": False,
-            "model.head.shallow_start": False,
-        }
-        config = load_config("dbnet_vgg16_vg", random_start).model.to_dict()
+        config = load_config("dbnet_vgg16_vg", RANDOM_START).model.to_dict()
         torch.manual_seed(0)
         detector = build(config)
         MMLogger.get_current_instance().setLevel("WARNING")  # it would list every weight
